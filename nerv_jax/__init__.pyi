@@ -1,0 +1,30 @@
+from . import errors as errors
+from . import layers as layers
+from . import optim as optim
+from .compose.block_array import BlockArray as BlockArray
+from .config.views import ModelConfig as ModelConfig
+from .config.views import OptimizationConfig as OptimizationConfig
+from .config.views import ParameterConfig as ParameterConfig
+from .config.views import TrainerConfig as TrainerConfig
+from .errors import NervError as NervError
+from .formats.api import convert as convert
+from .formats.api import load_model as load_model
+from .formats.api import load_params as load_params
+from .formats.api import save_model as save_model
+from .formats.api import save_params as save_params
+from .formats.features import read_features as read_features
+from .formats.features import read_labels as read_labels
+from .formats.frameworks import export_weights as export_weights
+from .formats.frameworks import import_weights as import_weights
+from .formats.inspection import average as average
+from .formats.inspection import diff as diff
+from .formats.inspection import inspect as inspect
+from .formats.nerv_graph import nerv_network as nerv_network
+from .formats.npz_converter import NpzConverter as NpzConverter
+from .graph.model import Model as Model
+from .graph.network import Network as Network
+from .params.placement import DEVICE as DEVICE
+from .params.placement import HOST as HOST
+from .params.repo import ParamRepo as ParamRepo
+
+__version__: str

@@ -1,0 +1,3 @@
+from nerv_jax.cli.app import main
+
+main()

@@ -1,0 +1,75 @@
+"""The `nerv-jax` program. Commands import the library when they run, so `--help` is quick."""
+
+import os
+import sys
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from nerv_jax import __version__
+from nerv_jax.errors import NervError
+
+_COMMANDS = {
+    "train": "training:train",
+    "eval": "language:evaluate",
+    "score": "language:score",
+    "sample": "language:sample",
+    "rescore": "language:rescore",
+    "translate": "translation:translate",
+    "forward": "speech:forward",
+    "inspect": "checkpoints:inspect",
+    "diff": "checkpoints:diff",
+    "average": "checkpoints:average",
+    "convert": "checkpoints:convert",
+    "config": "config:config",
+}
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+for _name, _target in _COMMANDS.items():
+    _module, _function = _target.split(":")
+    if find_spec(f"nerv_jax.cli.{_module}"):
+        app.command(_name)(getattr(import_module(f"nerv_jax.cli.{_module}"), _function))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nerv-jax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Train, run and convert recurrent and block-structured networks."""
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command and exit. A refusal is one message on stderr and status 2."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(args=arguments, prog_name="nerv-jax")
+    except NervError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`; stop Python's own flush from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,87 @@
+"""Every refusal of the library. A message names the place, the cause and the repair."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NervError(Exception):
+    """Base of every refusal. The command line prints it as one message and exits with 2."""
+
+
+class NervWarning(UserWarning):
+    """Something was skipped, ignored or narrowed, and the work went on."""
+
+
+class UsageError(NervError, ValueError):
+    """An argument that cannot be used."""
+
+
+class ParamError(NervError, ValueError):
+    """A parameter is duplicated, misplaced, misshapen or no array."""
+
+
+class MissingKeyError(NervError, KeyError):
+    """An id, layer or word that is not there."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote the whole message
+
+
+class WiringError(NervError, ValueError):
+    """Layers and connections that do not form a network."""
+
+
+class DataError(NervError, ValueError):
+    """Inputs, targets or flags that do not fit each other or the network."""
+
+
+class ConfigError(NervError, ValueError):
+    """A configuration that cannot be read or built."""
+
+
+class FormatError(NervError, ValueError):
+    """A file that is damaged or of an unsupported kind, or a value its format cannot hold."""
+
+
+class FileError(NervError, OSError):
+    """A file that cannot be opened or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A path that does not exist."""
+
+
+class TargetExistsError(FileError, FileExistsError):
+    """A write that would replace something without having been asked to."""
+
+
+class DivergedError(NervError, FloatingPointError):
+    """The training loss stopped being finite."""
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the closest of `known`, or lists them; empty if there are none."""
+    names = list(known)
+    if close := difflib.get_close_matches(str(name), names, n=1, cutoff=0.5):
+        return f" Did you mean {close[0]!r}?"
+    return f" Choose from {listing(names)}." if names else ""
+
+
+def listing(names: Iterable[object], limit: int = 8) -> str:
+    """Quoted names for a message, cut short after `limit`."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest
+
+
+def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse a `value` that is not one of `choices`."""
+    names = list(choices)
+    if value not in names:
+        raise UsageError(f"Unknown {what} {value!r}.{nearest(value, names)}")
+
+
+def check_count(what: str, value: object, least: int = 1) -> None:
+    """Refuse a `value` that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Opening, decoding and atomically writing files."""

@@ -1,0 +1,111 @@
+"""Writes that leave either the old file or the new one, whenever they are interrupted."""
+
+import ctypes
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nerv_jax.errors import TargetExistsError
+from nerv_jax.files.paths import PathLike, os_errors
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+@contextmanager
+def atomic_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
+    """Yield an unused absolute path beside `path`; the file or folder made there replaces it.
+
+    The caller decides whether an existing folder is one that may be replaced.
+    """
+    target = Path(path).expanduser().resolve()
+    recover(target)
+    _refuse_existing(target, overwrite)
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.draft")
+    try:
+        with os_errors(path, "write"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            _sync_tree(draft)
+            _refuse_existing(target, overwrite)
+            _publish(draft, target)
+            _sync(target.parent)
+    finally:
+        _remove(draft)
+
+
+def write_bytes(path: PathLike, data: bytes, *, overwrite: bool) -> None:
+    """Write a whole file atomically."""
+    with atomic_target(path, overwrite=overwrite) as draft:
+        draft.write_bytes(data)
+
+
+def recover(path: PathLike) -> None:
+    """Put back a folder that a replacement, killed between its two renames, had set aside."""
+    target = Path(path).expanduser().resolve()
+    if target.name and not target.exists() and _aside(target).exists():
+        _aside(target).rename(target)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete what killed writes left in `folder`. Only for a folder that nobody else writes."""
+    for draft in folder.glob(".*.draft*"):
+        _remove(draft)
+
+
+def _refuse_existing(target: Path, overwrite: bool) -> None:
+    if target.exists() and not overwrite:
+        raise TargetExistsError(
+            f"{target} exists. Choose another name, or replace it with overwrite=True "
+            "(--overwrite on the command line)."
+        )
+
+
+def _publish(draft: Path, target: Path) -> None:
+    if not target.exists() or not (draft.is_dir() or target.is_dir()):
+        draft.replace(target)
+    elif draft.is_file():
+        raise TargetExistsError(f"{target} is a folder, which a file never replaces. Name a file.")
+    elif not _exchange(draft, target):
+        aside = _aside(target)
+        _remove(aside)
+        target.rename(aside)
+        draft.rename(target)
+        _remove(aside)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, where the system can."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    if renameat2 is None:
+        return False
+    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
+def _aside(target: Path) -> Path:
+    return target.with_name(f".{target.name[:200]}.replaced")
+
+
+def _sync_tree(path: Path) -> None:
+    for entry in [*(path.rglob("*") if path.is_dir() else ()), path]:
+        _sync(entry)
+
+
+def _sync(path: Path) -> None:
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()

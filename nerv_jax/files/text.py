@@ -1,0 +1,84 @@
+"""The one place where bytes that people typed or saved become text."""
+
+import codecs
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from nerv_jax.errors import FormatError
+from nerv_jax.files.paths import PathLike, existing, os_errors
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_REPAIR = "Save the file as UTF-8, or as UTF-16 with a byte-order mark."
+
+
+def encoding_of(head: bytes) -> str:
+    """The codec for a file that starts with `head`: UTF-8 unless a byte-order mark differs."""
+    return next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+
+
+def read_lines(path: PathLike, *, universal_newlines: bool = True) -> Iterator[str]:
+    """The lines of a text file, or of stdin for `-`, without their ends; gzip is unpacked.
+
+    Lines end at LF, CRLF or a lone CR. With `universal_newlines=False` a lone CR stays in
+    its line, for files whose line numbers must match those of another file.
+    """
+    name = "stdin" if path == "-" else str(path)
+    with os_errors(name, "read"), ExitStack() as stack:
+        raw: Any = (
+            sys.stdin.buffer if path == "-" else stack.enter_context(existing(path).open("rb"))
+        )
+        if not hasattr(raw, "peek"):
+            raw = io.BufferedReader(raw)
+        try:
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                raw = stack.enter_context(gzip.open(raw))
+            text = io.TextIOWrapper(
+                raw,
+                encoding=encoding_of(raw.peek(4)),
+                errors="surrogateescape",  # so that the error can name the line
+                newline=None if universal_newlines else "\n",
+            )
+            stack.callback(text.detach)
+            for number, line in enumerate(text, start=1):
+                _check_decoded(line, name, number)
+                yield line.removesuffix("\n").removesuffix("\r")
+        except UnicodeError as error:
+            raise FormatError(f"{name}: the text is damaged ({error}). {_REPAIR}") from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise FormatError(
+                f"{name}: the gzip data is damaged or cut short ({error}). Copy it again."
+            ) from None
+
+
+def read_text(path: PathLike) -> str:
+    """A whole text file by the rules of `read_lines`, with LF after each line."""
+    return "".join(line + "\n" for line in read_lines(path))
+
+
+def _check_decoded(line: str, name: str, number: int) -> None:
+    if "\0" in line:
+        raise FormatError(
+            f"{name}, line {number}: a NUL byte, so this is binary data or UTF-16 without a "
+            f"byte-order mark. {_REPAIR}"
+        )
+    if line.isascii():
+        return
+    try:
+        line.encode()
+    except UnicodeEncodeError as error:
+        byte = ord(line[error.start]) & 0xFF
+        raise FormatError(
+            f"{name}, line {number}, column {error.start + 1}: byte 0x{byte:02x} is not UTF-8; "
+            f"the file may be in Latin-1 or a Windows code page. {_REPAIR}"
+        ) from None

@@ -1,0 +1,1 @@
+"""The numbers: an immutable mapping from id to array."""
