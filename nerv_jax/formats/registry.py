@@ -1,0 +1,169 @@
+"""Which module reads and writes which file.
+
+A format is a module that exposes a `Format`, and one line in `_LINES`. Its functions are plain:
+
+- `recognise(path, head)` says whether the file or folder is of this kind. `head` is the first
+  4096 bytes of a file, and empty for a folder. It never raises, and it says yes to a damaged
+  file of its kind, so that the reader can tell what is wrong.
+- Readers get a path that exists. A format that holds structure needs only `read_model`; its
+  parameters are then the model's. One that holds bare arrays gives `open_arrays`, a context
+  manager of `Arrays` (for a repo in memory, `nullcontext(Arrays.of(repo))`).
+- Writers get an unused path and make the file or folder there. The caller renames it into
+  place, and sees to `overwrite` and to system errors. What the format cannot hold is refused
+  with a `FormatError`, to which the caller adds the target's name.
+- What a format needs to write a model back goes in `model.metadata[<family>]`, as JSON data:
+  "tnet", "kaldi", "paddle", "translation".
+"""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nerv_jax.errors import FormatError, TargetExistsError, UsageError, check_choice
+from nerv_jax.files.atomic import atomic_target, recover
+from nerv_jax.files.paths import PathLike, existing, os_errors
+from nerv_jax.formats.arrays import Arrays
+
+if TYPE_CHECKING:
+    from nerv_jax.graph.model import Model
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a format can do; the module's docstring has the rules. Leave out what it cannot."""
+
+    recognise: Callable[[Path, bytes], bool]
+    open_arrays: Callable[[Path], AbstractContextManager[Arrays]] | None = None
+    write_arrays: Callable[[Path, Arrays], None] | None = None
+    read_model: Callable[[Path], "Model"] | None = None
+    write_model: Callable[[Path, "Model"], None] | None = None
+
+
+class _Line(NamedTuple):
+    module: str
+    suffixes: tuple[str, ...] = ()
+    attribute: str = "FORMAT"
+
+
+# Recognition goes down this list, so formats with a sure sign and a light import come first.
+_LINES = {
+    "torch": _Line("torch", (".pt", ".pth")),
+    "npz": _Line("npz", (".npz",)),
+    "safetensors": _Line("safetensors", (".safetensors",)),
+    "nerv": _Line("nerv", (".nerv",)),
+    "marian": _Line("marian", (".bin",)),
+    "msgpack": _Line("msgpack", (".msgpack",)),
+    "orbax": _Line("orbax", (".orbax",)),
+    "run": _Line("run_folder"),
+    "kaldi": _Line("kaldi", (".nnet", ".kaldi")),
+    "kaldi-text": _Line("kaldi", (), "FORMAT_TEXT"),
+    "tnet": _Line("tnet", (".tnet",)),
+    "paddle": _Line("paddle"),
+    "paddle-tar": _Line("paddle", (".tar", ".tar.gz", ".tgz"), "FORMAT_TAR"),
+    "paddle-merged": _Line("paddle", (".paddle",), "FORMAT_MERGED"),
+}
+# Whoever types one of these does not expect an Orbax folder.
+_FOREIGN_SUFFIXES = {".gz", ".h5", ".json", ".keras", ".npy", ".onnx", ".pkl", ".txt", ".zip"}
+_HEAD_BYTES = 4096
+
+
+def named(name: str) -> Format:
+    """The format called `name`; its module is imported now."""
+    check_choice("format", name, _LINES)
+    line = _LINES[name]
+    return getattr(import_module(f"nerv_jax.formats.{line.module}"), line.attribute)
+
+
+def identify(path: PathLike) -> tuple[Path, str]:
+    """The path as readers take it, and the name of the format that its content is in."""
+    with os_errors(path, "read"):
+        recover(path)
+        found = existing(path)
+        if name := _recognised(found):
+            return found, name
+        is_empty = found.is_file() and not found.stat().st_size
+    what = "it is empty" if is_empty else "its content is in no format that is known here"
+    raise FormatError(
+        f"{found}: {what}. If it was cut short or damaged, copy it again. The formats are "
+        f"{', '.join(_LINES)}."
+    )
+
+
+@contextmanager
+def open_arrays(path: PathLike) -> Iterator[Arrays]:
+    """The parameters of a file in any format, read as lazily as the format allows."""
+    found, name = identify(path)
+    format = named(name)
+    if format.open_arrays is None:
+        assert format.read_model is not None
+        with os_errors(found, "read"):
+            params = format.read_model(found).params
+        yield Arrays.of(params)
+        return
+    with ExitStack() as stack:
+        with os_errors(found, "read"):
+            arrays = stack.enter_context(format.open_arrays(found))
+        yield Arrays(arrays.entries, os_errors(found, "read")(arrays.read))
+
+
+def name_for_target(path: PathLike, format: str | None, metadata: Mapping[str, Any]) -> str:
+    """The format to write: `format`, else the one that the suffix names, else Orbax."""
+    if format is not None:
+        check_choice("format", format, _LINES)
+        return format
+    file_name, suffix = Path(path).name.lower(), Path(path).suffix.lower()
+    if suffix == ".nnet" and "tnet" in metadata:
+        return "tnet"
+    suffixes = {suffix: name for name, line in _LINES.items() for suffix in line.suffixes}
+    for known, name in suffixes.items():
+        if file_name.endswith(known):
+            return name
+    if suffix in _FOREIGN_SUFFIXES or difflib.get_close_matches(suffix, suffixes, cutoff=0.8):
+        raise UsageError(
+            f"{path}: no format has the suffix {suffix!r}. Use one of {', '.join(suffixes)}, or "
+            "name the format with format= (--to on the command line)."
+        )
+    return "orbax"
+
+
+@contextmanager
+def new_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
+    """`atomic_target` for a writer. It replaces no folder but an empty one or a checkpoint."""
+    target = Path(path).expanduser()
+    with os_errors(path, "write"):
+        if overwrite and target.is_dir() and any(target.iterdir()) and not _is_checkpoint(target):
+            raise TargetExistsError(
+                f"{target} is a folder that is not just a checkpoint, so it is never replaced. "
+                "Name a new path, such as one inside it."
+            )
+    with atomic_target(path, overwrite=overwrite) as draft:
+        try:
+            yield draft
+        except FormatError as error:
+            raise FormatError(f"Cannot write {target}: {error}") from error
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    name = _recognised(folder)
+    return name == "paddle" or (name == "orbax" and (folder / "_METADATA").is_file())
+
+
+def _recognised(path: Path) -> str | None:
+    head = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    elif not path.is_dir():
+        raise FormatError(f"{path} is a pipe or a device. Save it to a file first.")
+    for name, line in _LINES.items():
+        if find_spec(f"nerv_jax.formats.{line.module}") is None:
+            continue
+        module = import_module(f"nerv_jax.formats.{line.module}")
+        if hasattr(module, line.attribute) and named(name).recognise(path, head):
+            return name
+    return None
