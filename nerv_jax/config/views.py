@@ -1,0 +1,164 @@
+"""The four public config classes."""
+
+import json
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+from nerv_jax.config import overrides, spellings
+from nerv_jax.config.view import ConfigView, parse, view_of
+from nerv_jax.errors import ConfigError, MissingKeyError, nearest
+from nerv_jax.files.paths import PathLike
+
+if TYPE_CHECKING:
+    import optax
+
+    from nerv_jax.graph.network import Network
+
+
+class ParameterConfig(ConfigView):
+    """One parameter of a Paddle model: its size, initial values and own training settings."""
+
+    __slots__ = ()
+
+
+class _ParametersByName(dict[str, ParameterConfig]):
+    def __missing__(self, name: str) -> ParameterConfig:
+        raise MissingKeyError(f"The model has no parameter {name!r}.{nearest(name, self)}")
+
+
+class ModelConfig(ConfigView):
+    """A network: a `language_model`, a `graph` of our layers, or Paddle's `layers`."""
+
+    __slots__ = ()
+
+    @property
+    def parameters(self) -> Mapping[str, ParameterConfig]:
+        """The configs of a Paddle model's parameters by name, in the order of the file."""
+        return MappingProxyType(_ParametersByName({p.name: p for p in self._get("parameters")}))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values. `parameters` takes a list, or a mapping by name."""
+        if isinstance(changes.get("parameters"), Mapping):
+            changes["parameters"] = list(changes["parameters"].values())
+        return super().replace(**changes)
+
+    def build(self, vocab_size: int | None = None) -> "Network":
+        """The `Network`. `vocab_size` is for a `language_model` that does not give its own."""
+        given = [name for name in ("language_model", "graph", "layers") if self.has(name)]
+        if len(given) != 1:
+            raise ConfigError(
+                "model_config needs exactly one of language_model, graph and layers; "
+                f"it has {' and '.join(given) or 'none'}."
+            )
+        if self.has("language_model"):
+            from nerv_jax.config.recipe import build_language_model
+
+            return build_language_model(self.language_model, vocab_size)
+        if self.has("graph"):
+            return _build_graph(self.graph)
+        from nerv_jax.config.paddle.network import build_network
+
+        return build_network(self)
+
+
+def _build_graph(graph: ConfigView) -> "Network":
+    from nerv_jax.graph.network import Network
+
+    layers = {}
+    for layer in graph.layers:
+        place = f"model_config.graph, layer {layer.name!r}"
+        if layer.name in layers:
+            raise ConfigError(f"{place}: the name is used twice. Rename one.")
+        try:
+            layers[layer.name] = {**json.loads(layer.arguments or "{}"), "type": layer.type}
+        except (ValueError, TypeError):
+            raise ConfigError(
+                f"{place}: arguments must be a table or a JSON object, not {layer.arguments!r}."
+            ) from None
+    connections = [[c.source, c.target, c.delay, c.initial or None] for c in graph.connections]
+    return Network.from_dict({"layers": layers, "connections": connections})
+
+
+class OptimizationConfig(ConfigView):
+    """How to train: one of our optimisers if `method` is set, and otherwise Paddle's."""
+
+    __slots__ = ()
+
+    def build(
+        self, parameters: Mapping[str, ParameterConfig] | None = None
+    ) -> "optax.GradientTransformationExtraArgs":
+        """The Optax transformation.
+
+        Paddle's optimisers read each parameter's own settings from `parameters`, by default
+        those of the `TrainerConfig` that this view came from.
+        """
+        if self.method:
+            from nerv_jax.config.recipe import build_optimizer
+
+            return build_optimizer(self)
+        from nerv_jax.config.paddle.optimizer import build_paddle_optimizer
+
+        root = view_of(self._root)
+        if parameters is None:
+            parameters = root.model_config.parameters if isinstance(root, TrainerConfig) else {}
+        return build_paddle_optimizer(self, parameters)
+
+
+class TrainerConfig(ConfigView):
+    """The recipe: `model_config`, `optimization_config`, and the data and run settings.
+
+    >>> config = TrainerConfig.from_toml("opt_config.learning_rate = 1.0")
+    >>> config.override(["hidden=300"]).model_config.language_model.hidden
+    300
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def from_file(
+        cls,
+        path: PathLike,
+        allow_script: bool = False,
+        config_args: str | Mapping[str, Any] | None = "",
+    ) -> Self:
+        """Read TOML, protobuf text, binary protobuf or, if allowed, a Paddle config script.
+
+        A script is a Python program and can do anything, so it runs only with
+        `allow_script=True`. `config_args` are its arguments: `"k=v,k=v"` or a mapping.
+        """
+        spelling, content = spellings.read_source(path)
+        if spelling == "script" and allow_script is True:
+            from nerv_jax.config.script.runner import run_script
+
+            return view_of(run_script(content, path, config_args or ""))
+        if config_args and spelling != "script":
+            raise ConfigError(f"{path} is no script, so it takes no config_args. Leave them out.")
+        return parse(spelling, content, cls._kind, str(path))
+
+    @property
+    def model_config(self) -> ModelConfig:
+        """The model, as a view that shares this config's data."""
+        return self._get("model_config")
+
+    @property
+    def optimization_config(self) -> OptimizationConfig:
+        """The field `opt_config`, as a view that shares this config's data."""
+        return self._get("opt_config")
+
+    def has(self, name: str) -> bool:
+        """Whether the field was set, even if to its default; for a list, whether it has items."""
+        return super().has(_field_name(name))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values. A message field takes a view or a dict; None unsets."""
+        return super().replace(**{_field_name(name): value for name, value in changes.items()})
+
+    def override(self, settings: Iterable[str]) -> Self:
+        """A copy with each `KEY=VALUE` applied. A key may be the unambiguous end of its path."""
+        listed = [settings] if isinstance(settings, str) else settings
+        return self._with(overrides.overridden(self._message, listed))
+
+
+def _field_name(name: str) -> str:
+    return "opt_config" if name == "optimization_config" else name
