@@ -69,7 +69,7 @@ def _json_table(text: str) -> Any:
         table = json.loads(text)
     except (ValueError, RecursionError):
         return text
-    exact = isinstance(table, dict) and _json_text(table) == text
+    exact = isinstance(table, dict) and set(table) != {"hex"} and _json_text(table) == text
     return table if exact and "null" not in text else text
 
 
@@ -160,10 +160,10 @@ def _scalar(value: Any, field: Field, place: str, source: str) -> Any:
 
 
 def _string(value: Any, field: Field) -> bytes:
-    if isinstance(value, Mapping) and field.full_name == _JSON_FIELD:
-        value = _json_text(value)
     if isinstance(value, Mapping) and set(value) == {"hex"}:
         return bytes.fromhex(value["hex"])
+    if isinstance(value, Mapping) and field.full_name == _JSON_FIELD:
+        value = _json_text(value)
     value = os.fspath(value)  # a TypeError for all but text, bytes and paths
     return value if isinstance(value, bytes) else value.encode(errors="surrogateescape")
 
