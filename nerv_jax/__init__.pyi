@@ -2,6 +2,8 @@ from . import errors as errors
 from . import layers as layers
 from . import optim as optim
 from .compose.block_array import BlockArray as BlockArray
+from .compose.language_model import language_model as language_model
+from .compose.sequential import sequential as sequential
 from .config.views import ModelConfig as ModelConfig
 from .config.views import OptimizationConfig as OptimizationConfig
 from .config.views import ParameterConfig as ParameterConfig
@@ -23,6 +25,10 @@ from .formats.nerv_graph import nerv_network as nerv_network
 from .formats.npz_converter import NpzConverter as NpzConverter
 from .graph.model import Model as Model
 from .graph.network import Network as Network
+from .kernels.borders import SEQ_END as SEQ_END
+from .kernels.borders import SEQ_NORM as SEQ_NORM
+from .kernels.borders import SEQ_START as SEQ_START
+from .kernels.tuning import Tuning as Tuning
 from .params.placement import DEVICE as DEVICE
 from .params.placement import HOST as HOST
 from .params.repo import ParamRepo as ParamRepo

@@ -1,0 +1,1 @@
+"""The structure: wiring checks, the schedule, and execution."""

@@ -1,0 +1,201 @@
+"""Checks of parameters, inputs and flags, made before anything is compiled or run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nerv_jax.errors import DataError, MissingKeyError, ParamError, listing, nearest
+from nerv_jax.graph.connections import End
+from nerv_jax.graph.execution import Chunk
+from nerv_jax.graph.schedule import Schedule
+from nerv_jax.graph.wiring import Wiring, same_shape
+from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.params.placement import DEVICE, move
+
+
+def needed_params(
+    wiring: Wiring, layers: Sequence[str], params: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The parameters of `layers` by id, checked, on a device and at least float32."""
+    found = {}
+    for name in layers:
+        for id in wiring.param_ids[name].values():
+            if id not in params:
+                raise MissingKeyError(
+                    f"Layer {name!r} needs the parameter {id!r}, which is missing."
+                    f"{nearest(id, params)}"
+                )
+            check_param(wiring, id, params[id])
+            value = move(id, params[id], DEVICE)
+            is_narrow = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4
+            found[id] = value.astype(jnp.float32) if is_narrow else value
+    return found
+
+
+def check_param(wiring: Wiring, id: str, value: Any) -> None:
+    """Refuse a value that is not of the shape that the network needs for `id`."""
+    if not same_shape(np.shape(value), wiring.params[id].shape):
+        raise ParamError(
+            f"{id!r} has shape {np.shape(value)}, but the network needs "
+            f"{wiring.params[id].shape}. Change the layer's size, or transpose or drop the value."
+        )
+
+
+def as_chunk(
+    wiring: Wiring, schedule: Schedule, inputs: Sequence[Any], flags: Any, present: Any = None
+) -> Chunk:
+    """Checked inputs and flags by axis. Without flags every frame is real."""
+    if len(inputs) > len(wiring.inputs):
+        raise DataError(f"The network has {len(wiring.inputs)} inputs, but got {len(inputs)}.")
+    arrays: list[Any] = [None] * len(wiring.inputs)
+    for end in schedule.inputs:
+        if end.port >= len(inputs) or inputs[end.port] is None:
+            raise DataError(
+                f"{end}, which feeds {_readers(wiring, end)}, is missing. Give it, or ask only "
+                "for outputs that do not need it."
+            )
+        value = inputs[end.port]
+        arrays[end.port] = value if isinstance(value, jax.Array) else np.asarray(value)
+    by_axis = _flags_by_axis(wiring, schedule, arrays, flags)
+    if present is None:
+        first = schedule.inputs[0]
+        present = np.ones(arrays[first.port].shape[1 if wiring.axis(first) else 0], bool)
+    for axis, marks in by_axis.items():
+        if marks.shape[1] != len(present):
+            raise DataError(
+                f"The axis {axis!r} has a batch of {marks.shape[1]}, but other inputs have "
+                f"{len(present)}."
+            )
+    for end in schedule.inputs:
+        axis = wiring.axis(end)
+        _check_input(wiring, end, arrays[end.port], present if axis is None else by_axis[axis])
+    return Chunk(arrays, by_axis, present)
+
+
+def whole_sequence_layers(wiring: Wiring, schedule: Schedule) -> list[tuple[str, str, bool]]:
+    """`(layer, axis, pools)` for each layer that must not see a sequence cut."""
+    found = []
+    for name in schedule.layers:
+        layer, own = wiring.layers[name], wiring.axes[name]
+        ports = layer.input_ports()
+        for port, feed in zip(ports, wiring.feeds[name], strict=True):
+            axis = wiring.axis(feed.source)
+            if axis and (port.kind == "whole" or feed.initial or feed.delay < 0):
+                found.append((name, axis, port.kind == "whole" or feed.initial is not None))
+        pools_itself = layer.pools and all(port.kind != "whole" for port in ports)
+        if own and (layer.reads_future or pools_itself):
+            found.append((name, own, pools_itself))
+    for feed in schedule.outputs:
+        if feed.delay < 0 and (axis := wiring.axis(feed.source)):
+            found.append((feed.source.layer, axis, False))
+    return found
+
+
+def check_whole(
+    needs: Sequence[tuple[str, str, bool]], flags: Mapping[str, Any], *, continues: bool
+) -> None:
+    """Refuse cut sequences. Unless the chunk `continues` another, its first frames are starts."""
+    for name, axis, pools in needs:
+        if _traced(flags[axis]):
+            continue
+        marks = np.asarray(flags[axis])
+        real = (marks & SEQ_NORM) != 0
+        slots = np.flatnonzero(real.any(axis=0))
+        first, last = real.argmax(axis=0)[slots], len(real) - 1 - real[::-1].argmax(axis=0)[slots]
+        cut = marks[last, slots] & SEQ_END == 0
+        if continues:
+            cut |= marks[first, slots] & SEQ_START == 0
+        if cut.any():
+            raise DataError(
+                f"Layer {name!r} {'pools' if pools else 'reads the future'}, so it takes whole "
+                f"sequences, but the one in slot {slots[cut][0]} is cut. Use batch_sequences, or "
+                "flag each sequence with SEQ_START and SEQ_END."
+            )
+        inner = np.where(real, marks, 0)
+        inner[first, slots] &= SEQ_END
+        inner[last, slots] &= SEQ_START
+        if pools and (inner & (SEQ_START | SEQ_END)).any():
+            raise DataError(
+                f"Layer {name!r} works on one sequence a batch slot, but a slot holds several. "
+                "Use batch_sequences."
+            )
+
+
+def _flags_by_axis(
+    wiring: Wiring, schedule: Schedule, arrays: list[Any], flags: Any
+) -> dict[str, Any]:
+    by_axis: dict[str, Any] = {}
+    for end in schedule.inputs:
+        axis, shape = wiring.axis(end), arrays[end.port].shape
+        if len(shape) < (2 if axis else 1) or 0 in shape[:2]:
+            raise DataError(
+                f"{end} has shape {list(shape)}, but needs "
+                f"{'[time, batch, ...]' if axis else '[batch, ...]'} with at least one of each."
+            )
+        if axis is None or axis in by_axis:
+            continue
+        if isinstance(flags, Mapping) and axis not in flags:
+            raise DataError(f"There are no flags for the time axis {axis!r}.{nearest(axis, flags)}")
+        marks = flags[axis] if isinstance(flags, Mapping) else flags
+        by_axis[axis] = np.full(shape[:2], SEQ_NORM, np.int8) if marks is None else _as_flags(marks)
+    return by_axis
+
+
+def _as_flags(marks: Any) -> Any:
+    marks = marks if isinstance(marks, jax.Array) else np.asarray(marks)
+    if marks.ndim != 2 or not jnp.issubdtype(marks.dtype, jnp.integer):
+        raise DataError(
+            f"Flags are integers [time, batch], not {marks.dtype}{list(marks.shape)}. "
+            "Build them from SEQ_NORM, SEQ_START and SEQ_END."
+        )
+    return marks
+
+
+def _check_input(wiring: Wiring, end: End, value: Any, marks: Any) -> None:
+    rank = marks.ndim
+    layout = "[time, batch" if rank == 2 else "[batch"
+    if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
+        raise DataError(f"{end} holds {value.dtype}. Give numbers; a Vocabulary encodes text.")
+    if value.shape[:rank] != marks.shape or value.ndim > rank + 1:
+        raise DataError(
+            f"{end}, which feeds {_readers(wiring, end)}, has shape {list(value.shape)}, but "
+            f"{layout}] is {list(marks.shape)}. Give one value a "
+            f"{'frame' if rank == 2 else 'sequence'}, with time first."
+        )
+    given = value.shape[rank] if value.ndim > rank else 1
+    for reader, _ in wiring.readers[end]:
+        kind, width = wiring.port(reader).kind, wiring.port_width(reader)
+        if width is None:
+            continue
+        if given == 1 and (kind == "ids" or (kind == "target" and width > 1)):
+            _check_ids(end, reader, value, marks, width)
+        elif kind == "ids" or given != width:
+            wanted = f"ids {layout}]" if kind == "ids" else f"{layout}, {width}]"
+            raise DataError(f"{end} has shape {list(value.shape)}, but {reader} takes {wanted}.")
+
+
+def _check_ids(end: End, reader: End, value: Any, marks: Any, classes: int) -> None:
+    if _traced(value) or _traced(marks):
+        return  # the kernels answer an id out of range with NaN
+    ids, marks = np.asarray(value).reshape(marks.shape), np.asarray(marks)
+    good = (ids >= 0) & (ids < classes)
+    if ids.dtype.kind == "f":
+        good &= ids == np.floor(ids)
+    bad = ~good & (marks if marks.dtype == bool else marks & SEQ_NORM != 0)
+    if bad.any():
+        place = np.argwhere(bad)[0].tolist()
+        raise DataError(
+            f"The id {ids[tuple(place)]} at {place} of {end} is out of range: {reader} takes whole "
+            f"numbers from 0 to {classes - 1}. Use the vocabulary that the network was built for."
+        )
+
+
+def _readers(wiring: Wiring, end: End) -> str:
+    return listing(str(reader) for reader, _ in wiring.readers[end]) or "an initial value"
+
+
+def _traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)

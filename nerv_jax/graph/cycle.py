@@ -1,0 +1,104 @@
+"""One cycle of the graph as one scan."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from nerv_jax.graph.calls import call_layer
+from nerv_jax.graph.connections import End, Feed
+from nerv_jax.graph.schedule import Cycle
+from nerv_jax.graph.wiring import Wiring
+from nerv_jax.kernels.borders import Borders
+from nerv_jax.kernels.recurrence import clip_errors, recur
+from nerv_jax.layers.base import Context, Params, SequenceLayer
+
+
+class Member(NamedTuple):
+    """A layer of a cycle with what it gets from outside, by port: `each` step or `always`."""
+
+    params: Params
+    context: Context
+    each: dict[int, Array]
+    always: dict[int, Any]
+
+
+class State(NamedTuple):
+    """The layers' own states by name, and `[batch, delay, dim]` by delayed feed, oldest first."""
+
+    layers: dict[str, Any]
+    lines: dict[str, Array]
+
+
+def inner_delays(wiring: Wiring, cycle: Cycle) -> list[Feed]:
+    """The delayed feeds that close the cycle. Ports with equal feeds share one delay line."""
+    feeds = (feed for name in cycle.names for feed in wiring.feeds[name])
+    return list(dict.fromkeys(f for f in feeds if f.delay and f.source.layer in cycle.names))
+
+
+def push(line: Array, value: Array) -> Array:
+    """A delay line one step later."""
+    newest = value[:, None]
+    return newest if line.shape[1] == 1 else jnp.concatenate([line[:, 1:], newest], axis=1)
+
+
+def run_cycle(
+    wiring: Wiring,
+    cycle: Cycle,
+    members: Mapping[str, Member],
+    initial: State,
+    state: State,
+    borders: Borders,
+    context: Context,
+) -> tuple[dict[End, Array], State]:
+    """Every output port of the cycle's layers as `[time, batch, dim]`, and the final state."""
+    delays = inner_delays(wiring, cycle)
+
+    def step(old: State, frame: tuple[Any, Array, Array]) -> tuple[State, dict[End, Array]]:
+        outside, valid, time = frame
+        past = {f: clip_errors(old.lines[str(f)][:, 0], context.clip_errors) for f in delays}
+        now: dict[End, Array] = {}
+        states = {}
+        for name in cycle.names:
+            member = members[name]
+            given = member.always | outside[name]
+            inputs = [
+                given[port] if port in given else past[feed] if feed.delay else now[feed.source]
+                for port, feed in enumerate(wiring.feeds[name])
+            ]
+            outputs, states[name] = _step_layer(
+                wiring, name, member, inputs, old.layers[name], valid, time
+            )
+            now |= {End(name, port): y for port, y in enumerate(outputs)}
+        lines = {str(f): push(old.lines[str(f)], now[f.source]) for f in delays}
+        return State(states, lines), now
+
+    each = {name: member.each for name, member in members.items()}
+    frames = (each, borders.valid, jnp.arange(len(borders.valid)))
+    state, outputs = recur(
+        step, initial, state, frames, borders, context.tuning, reverse=cycle.reverse
+    )
+    return outputs, state
+
+
+def _step_layer(
+    wiring: Wiring,
+    name: str,
+    member: Member,
+    inputs: list[Any],
+    state: Any,
+    valid: Array,
+    time: Array,
+) -> tuple[list[Array], Any]:
+    context = dataclasses.replace(member.context, key=member.context.fold_in(time).key)
+    layer = wiring.layers[name]
+    if not isinstance(layer, SequenceLayer):
+        return call_layer(wiring, name, member.params, inputs, state, context, valid)
+    # A layer with its own state sees a chunk of one step; the cycle resets and holds that state.
+    context = dataclasses.replace(context, borders=Borders.unbroken(1, len(valid)))
+    ports = layer.input_ports()
+    inputs = [x if port.kind == "whole" else x[None] for x, port in zip(inputs, ports, strict=True)]
+    outputs, state = call_layer(wiring, name, member.params, inputs, state, context, valid[None])
+    return [y[0] for y in outputs], state

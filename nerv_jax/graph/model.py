@@ -1,0 +1,108 @@
+"""`Model`: a network with its parameters, run on whole sequences."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nerv_jax.errors import DataError, check_count
+from nerv_jax.graph import checks, padding
+from nerv_jax.graph.connections import OUTPUT
+from nerv_jax.graph.network import Network
+from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.layers.losses import Loss, Penalty
+from nerv_jax.params.repo import ParamRepo
+
+
+def prediction_ports(network: Network) -> list[str]:
+    """The network's outputs, with what each loss layer judges in place of its loss."""
+    wiring, ports = network.wiring, []
+    for number, feed in enumerate(wiring.feeds[OUTPUT], start=1):
+        layer = wiring.layers.get(feed.source.layer)
+        if isinstance(layer, Loss):
+            ports.append(str(wiring.feeds[feed.source.layer][0].source))
+        elif not isinstance(layer, Penalty):
+            ports.append(f"{OUTPUT}[{number}]")
+    return list(dict.fromkeys(ports))
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network and its parameters.
+
+    `metadata` is JSON data that is saved with the model: what a format needs to write it back.
+    """
+
+    network: Network
+    params: ParamRepo
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.params, ParamRepo):
+            object.__setattr__(self, "params", ParamRepo(self.params))
+
+    def __call__(self, *inputs: Any, outputs: Sequence[str] | None = None) -> Any:
+        """Run one sequence, `[time, dim]` or ids `[time]` a port; see `predict` for the result."""
+        return self.predict(*([x] for x in inputs), batch_size=1, outputs=outputs)[0]
+
+    def predict(
+        self, *sequences: Sequence[Any], batch_size: int = 32, outputs: Sequence[str] | None = None
+    ) -> list[Any]:
+        """Run a list of sequences a port, in batches; the answers are unpadded and in order.
+
+        An answer is `[time, dim]`, or `[dim]` if pooled, or a tuple of these for several outputs.
+        If the targets of loss layers are left out, the predictions that they judge are returned.
+        """
+        check_count("batch_size", batch_size)
+        wiring = self.network.wiring
+        if not 0 < len(sequences) <= len(wiring.inputs):
+            raise DataError(f"The network has {len(wiring.inputs)} inputs; got {len(sequences)}.")
+        if outputs is None and len(sequences) < len(wiring.inputs):
+            outputs = prediction_ports(self.network)
+        axes = [wiring.axis(end) for end in wiring.inputs[: len(sequences)]]
+        columns = [
+            padding.as_sequences(column, f"Input {number}, sequence ") if axis else list(column)
+            for number, (column, axis) in enumerate(zip(sequences, axes, strict=True), start=1)
+        ]
+        lengths = _lengths_by_axis(columns, axes)
+        order = np.argsort(sum(lengths.values(), np.zeros(len(columns[0]))), kind="stable")
+        slots = min(batch_size, 1 << max(len(order) - 1, 0).bit_length())
+        plan = self.network.plan(outputs, Tuning())
+        output_axes = [wiring.axis(feed.source) for feed in plan.outputs]
+        answers: list[Any] = [None] * len(order)
+        for first in range(0, len(order), slots):
+            chosen = order[first : first + slots]
+            inputs, flags = padding.pad_batch(columns, axes, chosen, slots)
+            results = self.network.apply(self._on_device, inputs, flags=flags, outputs=outputs)[0]
+            arrays = list(zip(map(np.asarray, results), output_axes, strict=True))
+            for slot, index in enumerate(chosen):
+                own = [
+                    (y[: lengths[axis][index], slot] if axis else y[slot]).copy()
+                    for y, axis in arrays
+                ]
+                answers[index] = own[0] if len(own) == 1 else tuple(own)
+        return answers
+
+    @functools.cached_property
+    def _on_device(self) -> dict[str, Any]:
+        wiring = self.network.wiring
+        return checks.needed_params(wiring, list(wiring.layers), self.params)
+
+
+def _lengths_by_axis(columns: list[Any], axes: list[str | None]) -> dict[str, np.ndarray]:
+    lengths: dict[str, np.ndarray] = {}
+    for number, (column, axis) in enumerate(zip(columns, axes, strict=True), start=1):
+        if len(column) != len(columns[0]):
+            raise DataError(
+                f"Input {number} has {len(column)} sequences, and input 1 has {len(columns[0])}."
+            )
+        if axis:
+            own = np.array([len(sequence) for sequence in column], int)
+            for index in np.flatnonzero(own != lengths.setdefault(axis, own)):
+                raise DataError(
+                    f"Sequence {index} has {own[index]} frames in input {number}, and "
+                    f"{lengths[axis][index]} in an earlier input on the same time axis."
+                )
+    return lengths

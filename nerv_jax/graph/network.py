@@ -1,0 +1,228 @@
+"""`Network`: named layers and time-delayed connections."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
+from types import MappingProxyType
+from typing import Any
+
+import jax
+from jax import Array
+
+from nerv_jax.errors import DataError, FormatError, MissingKeyError, WiringError, nearest
+from nerv_jax.graph import checks, schedule
+from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_connection, resolve
+from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
+from nerv_jax.graph.nested import as_layer
+from nerv_jax.graph.wiring import Axis, Wiring
+from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.layers.base import Context, Layer, Params
+from nerv_jax.layers.registry import from_json, register, to_json
+from nerv_jax.params.placement import DEVICE
+from nerv_jax.params.repo import ParamRepo
+
+_VERSION = 1
+
+
+@register("Network")
+class Network:
+    """An immutable graph of layers, checked when it is built.
+
+    Args:
+        layers: name to layer. A `Network` may be a layer.
+        connections: `(source, target)`, with a delay and then an initial value if wanted. A port
+            is `name[k]` from 1, `name` for port 1, or `name.port`. `<input>[k]` and
+            `<output>[k]` are the network's own.
+        axes: for an input that is not per frame on the axis "time": the name of another time
+            axis, or None for one value a sequence, such as `{"<input>[2]": "source"}`.
+    """
+
+    def __init__(
+        self,
+        layers: Mapping[str, "Layer | Network"],
+        connections: Iterable[Sequence[Any]],
+        axes: Mapping[str, Axis] | None = None,
+    ) -> None:
+        for name in layers:
+            if not isinstance(name, str) or name in ("", INPUT, OUTPUT):
+                raise WiringError(f"{name!r} cannot name a layer. Choose another name.")
+        self._layers = {name: as_layer(layer, name) for name, layer in layers.items()}
+        self._connections = tuple(map(as_connection, connections))
+        self._axes = dict(axes or {})
+        self._wiring = Wiring(self.layers, self._connections, self._axes)
+        self._order = schedule.components(self._wiring)
+        self._plan = functools.cache(functools.partial(schedule.plan, self._wiring, self._order))
+        self._compiled = jax.jit(self._execute, static_argnums=(0, 1))
+
+    @property
+    def layers(self) -> Mapping[str, Layer]:
+        """The layers by name."""
+        return MappingProxyType(self._layers)
+
+    @property
+    def connections(self) -> tuple[Connection, ...]:
+        """The connections as `(source, target, delay, initial)`."""
+        return self._connections
+
+    @property
+    def axes(self) -> Mapping[str, Axis]:
+        """The `axes` that the network was built with."""
+        return MappingProxyType(self._axes)
+
+    @property
+    def param_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each parameter, by id."""
+        return {id: spec.shape for id, spec in sorted(self._wiring.params.items())}
+
+    def init(self, key: Array, params: Mapping[str, Array] | None = None) -> ParamRepo:
+        """Parameters on the device: those in `params`, and the others drawn with `key`.
+
+        A parameter's values depend on `key` and its id only.
+        """
+        given = params if isinstance(params, ParamRepo) else ParamRepo(params or {})
+        specs = self._wiring.params
+        for id, value in given.items():
+            if id not in specs:
+                raise MissingKeyError(
+                    f"The network has no parameter {id!r}.{nearest(id, specs)} Rename it, or "
+                    "drop it with params.remove()."
+                )
+            checks.check_param(self._wiring, id, value)
+        drawn = {
+            id: spec.init(jax.random.fold_in(key, name_number(id)), spec.shape)
+            for id, spec in specs.items()
+            if id not in given
+        }
+        return ParamRepo.merge([given.to(DEVICE), ParamRepo(drawn).to(DEVICE)])
+
+    def apply(
+        self,
+        params: Params,
+        inputs: Sequence[Any],
+        carry: Carry | None = None,
+        flags: Any = None,
+        key: Array | None = None,
+        *,
+        outputs: Sequence[str] | None = None,
+        reference: bool = False,
+        precision: str = "float32",
+    ) -> tuple[list[Array], Carry]:
+        """Run one chunk, and return a list of outputs and the carry for the next chunk.
+
+        Args:
+            inputs: one array a port: `[time, batch, dim]`, or integer ids `[time, batch]`.
+                A per-sequence input has no time axis.
+            carry: from the chunk before; None starts every sequence afresh.
+            flags: `[time, batch]`, or a mapping from time axis to such. None means that every
+                frame is real. Outputs are zero on padding.
+            key: turns dropout on.
+            outputs: ports to return in place of `<output>`. Only what they need is run.
+            reference: use the plain interpreter, which also supports `jax.jvp`.
+            precision: of matrix products, "float32" or "bfloat16".
+        """
+        tuning = Tuning(reference=reference, precision=precision)
+        plan = self.plan(outputs, tuning)
+        inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
+        chunk = checks.as_chunk(self._wiring, plan, inputs, flags)
+        if flags is not None or carry is not None:
+            needs = checks.whole_sequence_layers(self._wiring, plan)
+            checks.check_whole(needs, chunk.flags, continues=carry is not None)
+        _check_carry(carry, len(chunk.present))
+        own = checks.needed_params(self._wiring, plan.layers, params)
+        return self._compiled(plan, tuning, own, chunk, carry, key)
+
+    def schedule(self, outputs: Sequence[str] | None = None) -> str:
+        """The order of work, a line a stage."""
+        return "\n".join(schedule.describe(self._wiring, self.plan(outputs, Tuning())))
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON data for `from_dict`. A layer that is not registered is refused."""
+        return {
+            "version": _VERSION,
+            "layers": {name: to_json(layer, name) for name, layer in self._layers.items()},
+            # Writers of JSON may sort keys, and order decides who initialises a shared parameter.
+            "order": list(self._layers),
+            "connections": [list(connection) for connection in self._connections],
+            "axes": dict(self._axes),
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Network":
+        """The network that `to_dict` described."""
+        try:
+            if data.get("version", _VERSION) > _VERSION:
+                raise FormatError(
+                    f"The network has format version {data['version']}, and this release reads "
+                    f"up to {_VERSION}. Upgrade nerv-jax."
+                )
+            layers = {name: data["layers"][name] for name in data.get("order", data["layers"])}
+            connections, axes = list(data["connections"]), dict(data.get("axes", {}))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise FormatError(
+                f"This is no description of a network ({error!r}): it needs 'layers' and "
+                "'connections'."
+            ) from None
+        return cls({name: from_json(v, name) for name, v in layers.items()}, connections, axes)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Network):
+            return NotImplemented
+        mine, theirs = self._wiring, other._wiring
+        return (self._layers, mine.feeds, mine.axes) == (other._layers, theirs.feeds, theirs.axes)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._layers))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Network, (self._layers, self._connections, self._axes)
+
+    def __repr__(self) -> str:
+        return f"Network({len(self._layers)} layers)\n{self.schedule()}"
+
+    def _repr_html_(self) -> str:
+        return import_module("nerv_jax.display.graphs").network_html(self)
+
+    @property
+    def wiring(self) -> Wiring:
+        """Resolved ports, widths and axes. For the library's own use; it may change."""
+        return self._wiring
+
+    def plan(self, outputs: Sequence[str] | None, tuning: Tuning) -> "schedule.Schedule":
+        """The schedule for `outputs`. For the library's own use; it may change."""
+        if outputs is None:
+            return self._plan(tuple(self._wiring.feeds[OUTPUT]), not tuning.reference)
+        names = [outputs] if isinstance(outputs, str) else outputs
+        return self._plan(tuple(map(self._feed, names)), not tuning.reference)
+
+    def _feed(self, name: str) -> Feed:
+        if not name.startswith(OUTPUT):
+            return Feed(resolve(name, self._layers, "output"))
+        port, feeds = resolve(name, self._layers, "input").port, self._wiring.feeds[OUTPUT]
+        if port >= len(feeds):
+            raise WiringError(f"There is no {name}: the network has {len(feeds)} outputs.")
+        return feeds[port]
+
+    def _execute(
+        self,
+        plan: "schedule.Schedule",
+        tuning: Tuning,
+        params: Params,
+        chunk: Chunk,
+        carry: Carry | None,
+        key: Array | None,
+    ) -> tuple[list[Array], Carry]:
+        with tuning.products():
+            return execute(self._wiring, plan, params, chunk, carry, Context(tuning, key, key))
+
+
+def _check_carry(carry: Any, batch: int) -> None:
+    if carry is None:
+        return
+    if not isinstance(carry, Carry):
+        raise DataError("carry must be what an earlier apply() returned, or None.")
+    for leaf in jax.tree.leaves(carry):
+        if len(leaf) != batch:
+            raise DataError(
+                f"The carry is for a batch of {len(leaf)}, and the inputs are a batch of {batch}. "
+                "Pass carry=None to start afresh."
+            )

@@ -1,0 +1,80 @@
+"""Ragged sequences as padded arrays, in a bounded number of shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nerv_jax.errors import DataError
+from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+
+_SHORTEST = 8
+
+
+def bucket_length(length: int) -> int:
+    """The next of 8, 12, 16, 24, 32, 48, ...: two shapes for each doubling."""
+    if length <= _SHORTEST:
+        return _SHORTEST
+    step = 1 << ((length - 1).bit_length() - 2)
+    return -(-length // step) * step
+
+
+def sequence_flags(lengths: Sequence[int], steps: int, batch: int) -> np.ndarray:
+    """Flags `[steps, batch]` for one whole sequence in each of the first slots."""
+    sizes = np.pad(np.asarray(lengths, int), (0, batch - len(lengths)))[None]
+    time = np.arange(steps)[:, None]
+    marks = SEQ_NORM + SEQ_START * (time == 0) + SEQ_END * (time == sizes - 1)
+    return np.where(time < sizes, marks, 0).astype(np.int8)
+
+
+def as_sequences(sequences: Sequence[Any], what: str) -> list[np.ndarray]:
+    """Arrays `[time, ...]` of one frame shape and type, which empty ones take from the others."""
+    arrays = [np.asarray(sequence) for sequence in sequences]
+    filled = [array for array in arrays if array.size] or arrays[:1]
+    for number, array in enumerate(arrays):
+        if array.ndim == 0 or array.dtype.kind in "OUS":
+            raise DataError(
+                f"{what}[{number}] is no sequence of numbers. Give a list of arrays, each "
+                "[time] ids or [time, dim] frames."
+            )
+        if array.size and array.shape[1:] != filled[0].shape[1:]:
+            raise DataError(
+                f"{what}[{number}] has frames of shape {list(array.shape[1:])}, and others have "
+                f"{list(filled[0].shape[1:])}. All must be alike."
+            )
+    if not arrays:
+        return []
+    dtype = np.result_type(*{array.dtype for array in filled})
+    empty = np.zeros((0, *filled[0].shape[1:]), dtype)
+    return [array.astype(dtype, copy=False) if array.size else empty for array in arrays]
+
+
+def pad_sequences(arrays: Sequence[np.ndarray], steps: int, batch: int) -> np.ndarray:
+    """`[steps, batch, ...]` with one sequence a slot, and zeros after it."""
+    padded = np.zeros((steps, batch, *arrays[0].shape[1:]), arrays[0].dtype)
+    for slot, array in enumerate(arrays):
+        padded[: len(array), slot] = array
+    return padded
+
+
+def pad_slots(values: Sequence[Any], batch: int) -> np.ndarray:
+    """`[batch, ...]` from one value a sequence, and zeros after them."""
+    stacked = np.asarray(values)
+    return np.pad(stacked, [(0, batch - len(stacked))] + [(0, 0)] * (stacked.ndim - 1))
+
+
+def pad_batch(
+    columns: Sequence[Sequence[Any]], axes: Sequence[str | None], chosen: Any, batch: int
+) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """The `chosen` sequences of each column as one padded array, and the flags by time axis."""
+    arrays, flags = [], {}
+    for column, axis in zip(columns, axes, strict=True):
+        values = [column[index] for index in chosen]
+        if axis is None:
+            arrays.append(pad_slots(values, batch))
+            continue
+        lengths = [len(value) for value in values]
+        steps = bucket_length(max(lengths))
+        flags[axis] = sequence_flags(lengths, steps, batch)
+        arrays.append(pad_sequences(values, steps, batch))
+    return arrays, flags

@@ -1,0 +1,1 @@
+"""Recurrences and losses on plain arrays: a reference and its fast twins."""

@@ -1,0 +1,80 @@
+"""Frame flags, and the sequence borders that they describe."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# NERV's values; its SEQ_NORM is the two bits "has input" and "has label".
+SEQ_NORM = 3
+SEQ_START = 4
+SEQ_END = 8
+
+
+class Borders(NamedTuple):
+    """Boolean masks `[time, batch]`: real frames, and those that start and end a sequence."""
+
+    valid: Array
+    start: Array
+    end: Array
+
+    @classmethod
+    def from_flags(cls, flags: Array, is_open: Array) -> tuple["Borders", Array]:
+        """The borders, and which slots are left in mid-sequence for the next chunk.
+
+        `is_open[batch]` says the same of the chunk before. Either flag makes a border: the
+        frame after an end starts a sequence, and the frame before a start ends one.
+        """
+        valid = (flags & SEQ_NORM) != 0
+        start = valid & ((flags & SEQ_START) != 0)
+        end = valid & ((flags & SEQ_END) != 0)
+        closed = _held(end, valid, ~is_open)
+        starts_next = _held(start[::-1], valid[::-1], jnp.zeros_like(is_open))[-2::-1]
+        return cls(valid, start | (valid & closed[:-1]), end | (valid & starts_next)), ~closed[-1]
+
+    @classmethod
+    def unbroken(cls, steps: int, batch: int) -> "Borders":
+        """Real frames that all continue one sequence."""
+        no = jnp.zeros((steps, batch), bool)
+        return cls(~no, no, no)
+
+    @property
+    def flags(self) -> Array:
+        """The same as flag words."""
+        return SEQ_NORM * self.valid + SEQ_START * self.start + SEQ_END * self.end
+
+    def flipped(self) -> "Borders":
+        """The borders of the frames in reverse order."""
+        return Borders(self.valid[::-1], self.end[::-1], self.start[::-1])
+
+
+def _held(mark: Array, valid: Array, first: Array) -> Array:
+    """`[time + 1, batch]`: `mark` at the last real frame before each step, else `first`."""
+    steps = jnp.arange(1, len(mark) + 1, dtype=jnp.int32)[:, None]
+    coded = jnp.where(valid, 2 * steps + mark, 0)
+    return lax.cummax(jnp.concatenate([first[None].astype(jnp.int32), coded])) % 2 == 1
+
+
+def select(mask: Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` over pytrees, with `mask` on the leading axes."""
+    return jax.tree.map(lambda a, b: jnp.where(_widened(mask, a), a, b), chosen, otherwise)
+
+
+def zero_padding(valid: Array, values: Array) -> Array:
+    """`values` with zeros where `valid`, on its leading axes, is false. NaN goes too."""
+    return jnp.where(_widened(valid, values), values, jnp.zeros((), values.dtype))
+
+
+def fill_padding(valid: Array, values: Array) -> Array:
+    """`values` with a copy of a real frame in place of padding.
+
+    A function that is singular at zero, such as a logarithm, would otherwise turn the zero
+    gradient of a padding frame into NaN.
+    """
+    real = values.reshape(valid.size, *values.shape[valid.ndim :])[jnp.argmax(valid)]
+    return jnp.where(_widened(valid, values), values, lax.stop_gradient(real)[(None,) * valid.ndim])
+
+
+def _widened(mask: Array, like: Array) -> Array:
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))

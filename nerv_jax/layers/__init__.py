@@ -1,0 +1,62 @@
+"""Layers, and the protocol for writing new ones."""
+
+from nerv_jax.layers.activations import (
+    GELU,
+    ClipErrors,
+    Identity,
+    LogSoftmax,
+    ReLU,
+    Sigmoid,
+    Softmax,
+    Tanh,
+)
+from nerv_jax.layers.base import Context, Layer, Param, Port, SequenceLayer, Whole
+from nerv_jax.layers.combiners import Concat, Product, Split, Sum
+from nerv_jax.layers.dropout import Dropout
+from nerv_jax.layers.functions import Lambda, Recurrent
+from nerv_jax.layers.linear import Affine, Bias, Embedding, LayerNorm, Scale
+from nerv_jax.layers.losses import Loss, Penalty, SoftmaxCrossEntropy, SquaredError
+from nerv_jax.layers.pooling import Pool
+from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Cell, LinearRecurrence
+from nerv_jax.layers.registry import register
+
+__all__ = [
+    "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Affine",
+    "Bias",
+    "Bidirectional",
+    "Cell",
+    "ClipErrors",
+    "Concat",
+    "Context",
+    "Dropout",
+    "Embedding",
+    "Identity",
+    "Lambda",
+    "Layer",
+    "LayerNorm",
+    "LinearRecurrence",
+    "LogSoftmax",
+    "Loss",
+    "Param",
+    "Penalty",
+    "Pool",
+    "Port",
+    "Product",
+    "ReLU",
+    "Recurrent",
+    "Scale",
+    "SequenceLayer",
+    "Sigmoid",
+    "Softmax",
+    "SoftmaxCrossEntropy",
+    "Split",
+    "SquaredError",
+    "Sum",
+    "Tanh",
+    "Whole",
+    "register",
+]

@@ -1,0 +1,100 @@
+"""Layers without parameters that keep the width of `[..., dim]`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nerv_jax.kernels.recurrence import clip_errors
+from nerv_jax.layers.base import Context, Layer, Params, Port
+from nerv_jax.layers.registry import register
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "softmax": jax.nn.softmax,
+    "logsoftmax": jax.nn.log_softmax,
+}
+
+
+@dataclass(frozen=True)
+class _Activation(Layer):
+    dim: int | None = None  # the network works it out if it is left open
+    finite: ClassVar[bool] = True
+    function: ClassVar[str]
+
+    def input_ports(self) -> Sequence[Port]:
+        return [Port("input", self.dim)]
+
+    def output_ports(self) -> Sequence[Port]:
+        return [Port("output", self.dim)]
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        return ACTIVATIONS[self.function](inputs[0])
+
+
+@register("Identity")
+class Identity(_Activation):
+    """`x[..., dim]` unchanged."""
+
+    function = "identity"
+
+
+@register("Sigmoid")
+class Sigmoid(_Activation):
+    """`1 / (1 + exp(-x))` on `[..., dim]`."""
+
+    function = "sigmoid"
+
+
+@register("Tanh")
+class Tanh(_Activation):
+    """`tanh(x)` on `[..., dim]`."""
+
+    function = "tanh"
+
+
+@register("ReLU")
+class ReLU(_Activation):
+    """`max(x, 0)` on `[..., dim]`."""
+
+    function = "relu"
+
+
+@register("GELU")
+class GELU(_Activation):
+    """`x * Φ(x)` on `[..., dim]`, exact."""
+
+    function = "gelu"
+
+
+@register("Softmax")
+class Softmax(_Activation):
+    """Probabilities over the last axis of `[..., dim]`."""
+
+    function = "softmax"
+
+
+@register("LogSoftmax")
+class LogSoftmax(_Activation):
+    """Log-probabilities over the last axis of `[..., dim]`."""
+
+    function = "logsoftmax"
+
+
+@register("ClipErrors")
+@dataclass(frozen=True)
+class ClipErrors(Layer):
+    """`x[..., dim]` unchanged; each element of the error that flows back is kept in ±`limit`."""
+
+    limit: float
+    finite: ClassVar[bool] = True
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        return clip_errors(inputs[0], self.limit)

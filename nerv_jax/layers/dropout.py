@@ -1,0 +1,47 @@
+"""Dropout, which acts only when the network is given a random key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nerv_jax.errors import UsageError
+from nerv_jax.layers.base import Context, Layer, Params
+from nerv_jax.layers.registry import register
+
+
+def check_rate(name: str, rate: float) -> None:
+    """Refuse what is no probability of dropping."""
+    if not 0 <= rate < 1:
+        raise UsageError(f"{name} is the share to drop, from 0 to below 1, not {rate!r}.")
+
+
+def drop(x: Array, rate: float, key: Array | None, shape: tuple[int, ...] | None = None) -> Array:
+    """`x` with a share `rate` zeroed and the rest scaled up; the mask has `shape` or that of x."""
+    if key is None or rate == 0:
+        return x
+    kept = jax.random.bernoulli(key, 1 - rate, x.shape if shape is None else shape)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
+@register("Dropout")
+@dataclass(frozen=True)
+class Dropout(Layer):
+    """`x * mask / (1 - rate)` in training. `variational` keeps one mask a slot and chunk."""
+
+    rate: float
+    variational: bool = False
+    finite: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_rate("The rate of Dropout", self.rate)
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        x = inputs[0]
+        if self.variational:
+            return drop(x, self.rate, context.chunk_key, (1,) * (x.ndim - 2) + x.shape[-2:])
+        return drop(x, self.rate, context.key)

@@ -1,0 +1,43 @@
+"""From frames to one value a sequence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from nerv_jax.errors import check_choice
+from nerv_jax.kernels.borders import select, zero_padding
+from nerv_jax.layers.base import Context, Layer, Params, Port
+from nerv_jax.layers.registry import register
+
+
+@register("Pool")
+@dataclass(frozen=True)
+class Pool(Layer):
+    """`[time, batch, dim]` to `[batch, dim]`: the "last", "first", "mean", "sum" or "max" frame.
+
+    Only real frames count, and an empty sequence gives zeros.
+    """
+
+    mode: str = "mean"
+    finite: ClassVar[bool] = True
+
+    def input_ports(self) -> Sequence[Port]:
+        check_choice("pooling mode", self.mode, ("last", "first", "mean", "sum", "max"))
+        return [Port("input", None, "whole")]
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        values, valid = inputs[0]
+        if self.mode in ("mean", "sum"):
+            total = zero_padding(valid, values).sum(axis=0)
+            count = jnp.maximum(valid.sum(axis=0), 1).astype(values.dtype)
+            return total / count[:, None] if self.mode == "mean" else total
+        if self.mode == "max":
+            steps = select(valid, values, -jnp.inf).argmax(axis=0)
+        elif self.mode == "first":
+            steps = valid.argmax(axis=0)[:, None]
+        else:
+            steps = len(valid) - 1 - valid[::-1].argmax(axis=0)[:, None]
+        return zero_padding(valid.any(axis=0), jnp.take_along_axis(values, steps[None], axis=0)[0])
