@@ -3,24 +3,28 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nerv_jax.errors import FormatError
-from nerv_jax.files.paths import PathLike, os_errors
-from nerv_jax.formats import registry
+from nerv_jax.errors import ParamError, UsageError
+from nerv_jax.files.paths import PathLike
+from nerv_jax.formats import models, registry
 from nerv_jax.formats.arrays import Arrays
+from nerv_jax.formats.edits import edited
 from nerv_jax.params.ids import Patterns, match_ids
-from nerv_jax.params.repo import ParamRepo
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # JAX is slow to import, and most conversions do without it
     from nerv_jax.graph.model import Model
+    from nerv_jax.params.repo import ParamRepo
 
-_TRANSLATION_FORMATS = ("npz", "marian")
 
+def load_params(path: PathLike | Iterable[PathLike], ids: Patterns | None = None) -> "ParamRepo":
+    """The parameters of a file in any format, or of several files together, on the host.
 
-def load_params(path: PathLike | Iterable[PathLike], ids: Patterns | None = None) -> ParamRepo:
-    """The parameters of one or several files, on the host."""
+    `ids` is an id, a glob or a list of them; only those arrays are read. Each must match. An id
+    that is loaded from two files is an error.
+    """
+    from nerv_jax.params.repo import ParamRepo
+
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     with ExitStack() as stack:
         sources = [stack.enter_context(registry.open_arrays(path)) for path in paths]
@@ -28,6 +32,14 @@ def load_params(path: PathLike | Iterable[PathLike], ids: Patterns | None = None
             known = {id for source in sources for id in source.entries}
             chosen = match_ids(ids, known, " or ".join(map(str, paths)))
             sources = [s.select(id for id in chosen if id in s.entries) for s in sources]
+        owners: dict[str, int] = {}
+        for number, source in enumerate(sources):
+            for id in source.entries:
+                if (owner := owners.setdefault(id, number)) != number:
+                    raise ParamError(
+                        f"Duplicate parameter id {id!r}: it is in {paths[owner]} and in "
+                        f"{paths[number]}. Load the files apart, and rename or remove one."
+                    )
         return ParamRepo.merge(source.to_repo() for source in sources)
 
 
@@ -39,51 +51,80 @@ def save_params(
     *,
     format: str | None = None,
 ) -> None:
-    """Write parameters atomically."""
-    repo = repo if isinstance(repo, ParamRepo) else ParamRepo(repo)
-    name = registry.name_for_target(path, format, {})
-    write = registry.named(name).write_arrays
-    if write is None:
-        raise FormatError(f"{path}: bare parameters cannot be written as {name}. Use save_model.")
-    with registry.new_target(path, overwrite=overwrite) as draft:
-        write(draft, Arrays.of(repo if ids is None else repo.select(ids)))
+    """Write `repo`, or its `ids`, so that an interruption leaves what was at `path` whole.
+
+    The format is `format`, else the one that the suffix names, else Orbax. What it cannot hold
+    exactly is refused, by id.
+    """
+    if not isinstance(repo, Mapping):
+        raise UsageError(
+            f"save_params(path, repo) takes a ParamRepo, not a {type(repo).__name__}. Use "
+            "save_model for a model, or tree_to_repo for a pytree."
+        )
+    arrays = Arrays.of(repo)
+    if ids is not None:
+        arrays = arrays.select(match_ids(ids, arrays.entries))
+    registry.write_arrays(path, registry.name_for_target(path, format), arrays, overwrite)
 
 
 def load_model(path: PathLike) -> "Model":
-    """The network and parameters of a file that holds both."""
-    found, name = registry.identify(path)
-    read = registry.named(name).read_model
-    if name in _TRANSLATION_FORMATS:
-        read = import_module("nerv_jax.formats.translation").read_model
-    if read is None:
-        raise FormatError(f"{found} holds parameters but no network. Use load_params.")
-    with os_errors(found, "read"):
-        return read(found)
+    """The network and parameters of a file that holds both.
+
+    These are our checkpoints and run folders, TNet, Kaldi nnet1 and PaddlePaddle v1 models, and
+    translation models in `.npz` or Marian's `.bin`.
+    """
+    return models.read(*registry.identify(path))
 
 
 def save_model(
     path: PathLike, model: "Model", format: str | None = None, *, overwrite: bool = False
 ) -> None:
-    """Write a model atomically."""
-    name = registry.name_for_target(path, format, model.metadata)
-    if name in _TRANSLATION_FORMATS and "translation" in model.metadata:
-        arrays = import_module("nerv_jax.formats.translation").model_arrays(model)
-        save_params(path, arrays, overwrite=overwrite, format=name)
-        return
-    write = registry.named(name).write_model
-    if write is None:
-        raise FormatError(f"{path}: the {name} format holds no network. Use save_params.")
-    with registry.new_target(path, overwrite=overwrite) as draft:
-        write(draft, model)
+    """Write a network with its parameters. The format is chosen as by `save_params`."""
+    if not hasattr(model, "network"):
+        raise UsageError(
+            f"save_model(path, model) takes a Model, not a {type(model).__name__}. Use "
+            "Model(network, params), or save_params."
+        )
+    models.write(path, registry.name_for_target(path, format, model.metadata), model, overwrite)
 
 
 def convert(
-    source: PathLike, target: PathLike, format: str | None = None, *, overwrite: bool = False
+    source: PathLike,
+    target: PathLike,
+    format: str | None = None,
+    *,
+    select: Patterns | None = None,
+    exclude: Patterns | None = None,
+    rename: Mapping[str, str] | None = None,
+    transpose: Patterns | None = None,
+    dtype: Any = None,
+    overwrite: bool = False,
+    progress: bool = True,
 ) -> None:
-    """Write the content of `source` in another format."""
-    reader = registry.named(registry.identify(source)[1])
-    writer = registry.named(registry.name_for_target(target, format, {}))
-    if reader.read_model and writer.write_model:
-        save_model(target, load_model(source), format, overwrite=overwrite)
-    else:
-        save_params(target, load_params(source), overwrite=overwrite, format=format)
+    """Write what `source` holds in another format, an array at a time.
+
+    `select`, `exclude` and `transpose` take ids or globs. `rename` maps old ids to new, with an
+    optional `*` on each side (`{"encoder_*": "enc/*"}`). All four name ids as they are in
+    `source`. `dtype` casts the floating-point arrays. The network goes along if the target can
+    hold it and the options leave its parameters as it needs them.
+    """
+    with models.open_source(source) as opened:
+        arrays = edited(
+            opened.arrays,
+            str(source),
+            select=select,
+            exclude=exclude,
+            rename=rename,
+            transpose=transpose,
+            dtype=dtype,
+        )
+        with arrays.with_progress("convert", progress) as watched:
+            models.write_derived(
+                target,
+                format,
+                opened,
+                watched,
+                same_layout=not rename and not transpose,
+                same_values=dtype is None,
+                overwrite=overwrite,
+            )

@@ -1,20 +1,20 @@
 """Arrays that are described first and read later, which is how they pass between formats."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nerv_jax.errors import FormatError, ParamError, listing
+from nerv_jax.progress import progress_bar
 
 if TYPE_CHECKING:
     from nerv_jax.params.repo import ParamRepo
 
 _BATCH_BYTES = 64 << 20
-_MAX_RANK = 64
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Arrays:
         return cls(entries, lambda ids: [native(read(id)) for id in ids])
 
     @classmethod
-    def of(cls, repo: "ParamRepo") -> "Arrays":
-        """The arrays of a repo; those on devices are fetched as they are asked for."""
-        entries = {id: _entry_of(id, repo[id], repo.metadata[id]) for id in repo}
+    def of(cls, repo: Mapping[str, Any]) -> "Arrays":
+        """The arrays of a repo or a dict; those on devices are fetched as they are asked for."""
+        metadata = getattr(repo, "metadata", {})
+        entries = {id: _entry_of(id, repo[id], metadata.get(id, {})) for id in repo}
         return cls.one_by_one(entries, repo.__getitem__)
 
     @property
@@ -65,6 +66,21 @@ class Arrays:
     def select(self, ids: Iterable[str]) -> "Arrays":
         """Only `ids`, in that order."""
         return Arrays({id: self.entries[id] for id in ids}, self.read)
+
+    def renamed(self, old_ids: Mapping[str, str]) -> "Arrays":
+        """Only the arrays in `old_ids`, which maps each new id to the present one."""
+        entries = {new: self.entries[old] for new, old in old_ids.items()}
+        return Arrays(entries, lambda ids: self.read([old_ids[id] for id in ids]))
+
+    def joined(self, other: "Arrays") -> "Arrays":
+        """These and those of `other`, whose ids differ."""
+
+        def read(ids: Sequence[str]) -> list[np.ndarray]:
+            mine = iter(self.read([id for id in ids if id in self.entries]))
+            theirs = iter(other.read([id for id in ids if id not in self.entries]))
+            return [next(mine if id in self.entries else theirs) for id in ids]
+
+        return Arrays({**self.entries, **other.entries}, read)
 
     def batches(self) -> Iterator[list[str]]:
         """The ids in order, in groups of one large array or of several small ones."""
@@ -85,6 +101,18 @@ class Arrays:
             arrays = self.read(batch)[::-1]
             for id in batch:
                 use(id, arrays.pop())
+
+    @contextmanager
+    def with_progress(self, description: str, show: bool) -> Iterator["Arrays"]:
+        """The same arrays; if reading them takes over a second, a bar on stderr follows it."""
+
+        def read(ids: Sequence[str]) -> list[np.ndarray]:
+            arrays = self.read(ids)
+            bar.update(sum(array.nbytes for array in arrays))
+            return arrays
+
+        with progress_bar(description, self.nbytes, unit="B", show=show, delay=1.0) as bar:
+            yield Arrays(self.entries, read)
 
     def to_repo(self) -> "ParamRepo":
         """Everything, read into a host repo."""
@@ -108,8 +136,12 @@ class Arrays:
 def native(value: Any) -> np.ndarray:
     """`value` in C order and native byte order; it is copied only if it must be."""
     array = np.asarray(value)
-    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    return np.asarray(array, dtype, order="C")
+    return np.asarray(array, native_dtype(array.dtype), order="C")
+
+
+def native_dtype(dtype: np.dtype) -> np.dtype:
+    """`dtype` in this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:
@@ -118,37 +150,18 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def _entry_of(id: str, value: Any, metadata: Mapping[str, Any]) -> Entry:
-    if not isinstance(getattr(value, "dtype", None), np.dtype):
+    if not isinstance(id, str):
+        raise ParamError(f"The id {id!r} is no string. Use str(id).")
+    if isinstance(value, Mapping):
+        raise ParamError(f"The value of {id!r} is a mapping. Flatten it with tree_to_repo(tree).")
+    if not isinstance(getattr(value, "dtype", None), np.dtype) or value.dtype.hasobject:
         raise ParamError(
             f"The value of {id!r} is no array of numbers ({type(value).__name__}), so it cannot "
             "be saved. Use np.asarray(value), or jax.random.key_data(value) for a random key."
         )
-    return Entry(tuple(value.shape), value.dtype, metadata)
-
-
-def checked_shape(sizes: Any) -> tuple[int, ...]:
-    """A shape from a file's header; a `ValueError` if no array can have it."""
-    shape = tuple(sizes)
-    if len(shape) > _MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
-        raise ValueError(f"{list(shape[:8])} is no shape")
-    if math.prod(filter(None, shape)) >= 1 << 56:  # NumPy refuses these even beside a zero
-        raise ValueError(f"the shape {list(shape)} is too large")
-    return shape
-
-
-def to_json(data: Any) -> str:
-    """Metadata as ASCII JSON, or a refusal that names the value."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return dict(value)
-        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
-            return value.item()
-        raise TypeError(f"{value!r:.60} is a {type(value).__name__}")
-
-    try:
-        return json.dumps(data, default=plain)
-    except (TypeError, ValueError) as error:
-        raise FormatError(
-            f"metadata must be JSON data, but {error}. Use text, numbers, lists and dicts."
-        ) from None
+    if not (getattr(value, "is_fully_addressable", True) or value.is_fully_replicated):
+        raise ParamError(
+            f"{id!r} is sharded over several processes. Gather it first, with "
+            "jax.experimental.multihost_utils.process_allgather."
+        )
+    return Entry(tuple(value.shape), native_dtype(value.dtype), metadata)

@@ -16,13 +16,13 @@ A format is a module that exposes a `Format`, and one line in `_LINES`. Its func
 """
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nerv_jax.errors import FormatError, TargetExistsError, UsageError, check_choice
 from nerv_jax.files.atomic import atomic_target, recover
@@ -111,8 +111,11 @@ def open_arrays(path: PathLike) -> Iterator[Arrays]:
         yield Arrays(arrays.entries, os_errors(found, "read")(arrays.read))
 
 
-def name_for_target(path: PathLike, format: str | None, metadata: Mapping[str, Any]) -> str:
-    """The format to write: `format`, else the one that the suffix names, else Orbax."""
+def name_for_target(path: PathLike, format: str | None, metadata: Container[str] = ()) -> str:
+    """The format to write: `format`, else the one that the suffix names, else Orbax.
+
+    `.nnet` is Kaldi's, unless the `metadata` of the model shows that it came from TNet.
+    """
     if format is not None:
         check_choice("format", format, _LINES)
         return format
@@ -129,6 +132,19 @@ def name_for_target(path: PathLike, format: str | None, metadata: Mapping[str, A
             "name the format with format= (--to on the command line)."
         )
     return "orbax"
+
+
+def write_arrays(path: PathLike, name: str, arrays: Arrays, overwrite: bool) -> None:
+    """Write bare arrays atomically in the format `name`."""
+    format = named(name)
+    if format.write_arrays is None:
+        cause = "needs a network, not bare parameters" if format.write_model else "is only read"
+        raise FormatError(
+            f"Cannot write {path}: the format {name!r} {cause}. Write .safetensors, which PyTorch "
+            "opens too, .npz or an Orbax folder."
+        )
+    with new_target(path, overwrite=overwrite) as draft:
+        format.write_arrays(draft, arrays)
 
 
 @contextmanager
@@ -167,3 +183,11 @@ def _recognised(path: Path) -> str | None:
         if hasattr(module, line.attribute) and named(name).recognise(path, head):
             return name
     return None
+
+
+def no_network(path: Path) -> FormatError:
+    """The refusal to make a model of a file of bare parameters."""
+    return FormatError(
+        f"{path} holds parameters but no network. Read them with load_params, and pair them with "
+        "a network: Model(network, params)."
+    )

@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 from nerv_jax.errors import FormatError, NervError, UsageError
 from nerv_jax.formats.arrays import Arrays
 
-KeyPath = tuple[str | int, ...]
+KeyPath = tuple[str, ...]
 
 # Orbax numbers its saves with a counter that the whole process shares.
 _ONE_SAVE = threading.Lock()
@@ -55,6 +55,11 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
 
 def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
     """Write a flat tree of non-empty arrays at a new absolute path, from this process alone."""
+    if jax.process_index():
+        raise UsageError(
+            f"An Orbax checkpoint is written by process 0, and this is {jax.process_index()}. "
+            "Save under `if jax.process_index() == 0`."
+        )
     options = _this_process()
     handlers = ocp.type_handlers.create_type_handler_registry(
         (_Pending, _StreamingHandler(arrays)),
@@ -76,7 +81,7 @@ def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
 def leaves(folder: Path) -> dict[KeyPath, Any]:
     """Orbax's description of each leaf; arrays and numbers have a shape and a dtype."""
     with _reading(folder) as checkpointer:
-        tree = checkpointer.handler.metadata(_as_orbax_path(folder)).tree
+        tree = checkpointer.metadata(folder.resolve()).item_metadata.tree
     return _flat(tree)
 
 
@@ -88,13 +93,13 @@ def restore(folder: Path, paths: Sequence[KeyPath]) -> list[np.ndarray]:
     for *parents, last in paths:
         node = wanted
         for key in parents:
-            node = node.setdefault(str(key), {})
-        node[str(last)] = ocp.RestoreArgs(restore_type=np.ndarray)
+            node = node.setdefault(key, {})
+        node[last] = ocp.RestoreArgs(restore_type=np.ndarray)
     item = jax.tree.map(lambda _: 0, wanted)
     args = ocp.args.PyTreeRestore(item=item, restore_args=wanted, partial_restore=True)
     with _reading(folder) as checkpointer:
-        found = _flat(checkpointer.handler.restore(_as_orbax_path(folder), args=args))
-    return [np.asarray(found[tuple(map(str, path))]) for path in paths]
+        found = _flat(checkpointer.restore(folder.resolve(), args=args))
+    return [np.asarray(found[path]) for path in paths]
 
 
 def _flat(tree: Any) -> dict[KeyPath, Any]:
@@ -104,26 +109,18 @@ def _flat(tree: Any) -> dict[KeyPath, Any]:
     }
 
 
-def _as_orbax_path(folder: Path) -> Any:
-    from etils import epath
-
-    return epath.Path(folder.resolve())
-
-
 def _this_process() -> Any:
+    """Options under which Orbax waits for no other process."""
     index = jax.process_index()
-    if index:
-        raise UsageError(
-            f"Orbax checkpoints are written by process 0, and this is {index}. "
-            "Save under `if jax.process_index() == 0`."
-        )
-    return ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    return ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
 
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[Any]:
+    options = _this_process()
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
+        with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
             yield checkpointer
     except Exception as error:  # a damaged folder raises nearly anything
         raise FormatError(

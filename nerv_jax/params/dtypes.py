@@ -1,4 +1,4 @@
-"""The number types that formats share, by NumPy's names for them."""
+"""The number types that parameters may have, by NumPy's names for them."""
 
 from typing import Any
 

@@ -1,0 +1,115 @@
+"""The commands for checkpoints: `inspect`, `diff`, `average` and `convert`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nerv_jax
+from nerv_jax.errors import UsageError
+
+_Select = Annotated[
+    list[str] | None,
+    typer.Option("--select", metavar="GLOB", help="Only these ids. May be repeated."),
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the target if it exists.")]
+_Format = Annotated[
+    str | None,
+    typer.Option(
+        "--to",
+        metavar="FORMAT",
+        help="orbax, npz, safetensors, msgpack, marian, nerv, kaldi, kaldi-text, tnet, paddle, "
+        "paddle-tar or paddle-merged. By default the suffix decides; without one, Orbax.",
+    ),
+]
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A checkpoint or model in any format.")],
+    select: _Select = None,
+    statistics: Annotated[
+        bool, typer.Option("--stats/--no-stats", help="Without statistics no array is read.")
+    ] = True,
+    as_json: _Json = False,
+) -> None:
+    """List the parameters of a checkpoint, with their statistics."""
+    _print(nerv_jax.inspect(file, select, statistics=statistics), as_json)
+
+
+def diff(
+    first: Annotated[Path, typer.Argument(help="A checkpoint or model in any format.")],
+    second: Annotated[Path, typer.Argument(help="Another, in the same format or not.")],
+    select: _Select = None,
+    tolerance: Annotated[
+        float, typer.Option(help="The absolute error allowed. Above 0, dtypes may differ too.")
+    ] = 0.0,
+    as_json: _Json = False,
+) -> None:
+    """Compare two checkpoints; exit with 1 if they differ."""
+    result = nerv_jax.diff(first, second, select, tolerance=tolerance)
+    _print(result, as_json)
+    if not result.equal:
+        raise typer.Exit(1)
+
+
+def average(
+    files: Annotated[list[Path], typer.Argument(help="Checkpoints of one model, oldest first.")],
+    out: Annotated[Path, typer.Option(help="Where to write the mean.")],
+    to: _Format = None,
+    overwrite: _Overwrite = False,
+) -> None:
+    """Average the parameters of several checkpoints."""
+    nerv_jax.average(files, out, to, overwrite=overwrite)
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(help="A checkpoint or model in any format.")],
+    target: Annotated[Path, typer.Argument(help="The file or folder to write.")],
+    to: _Format = None,
+    select: _Select = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these ids out.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Rename an id, or several: 'encoder_*=enc/*'."),
+    ] = None,
+    transpose: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Transpose these matrices.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast floating-point arrays, to bfloat16 for example.")
+    ] = None,
+    overwrite: _Overwrite = False,
+) -> None:
+    """Write a checkpoint or model in another format.
+
+    Options that name ids may be repeated, and use the ids of the source.
+    """
+    nerv_jax.convert(
+        source,
+        target,
+        to,
+        select=select,
+        exclude=exclude,
+        rename=_renames(rename or []),
+        transpose=transpose,
+        dtype=dtype,
+        overwrite=overwrite,
+    )
+
+
+def _renames(options: list[str]) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for option in options:
+        old, equals, new = option.rpartition("=")
+        if not (old and equals and new) or old in renames:
+            raise UsageError(f"Cannot use --rename {option!r}. Give OLD=NEW, once for each OLD.")
+        renames[old] = new
+    return renames
+
+
+def _print(report: Any, as_json: bool) -> None:
+    print(json.dumps(report.to_dict(), indent=2) if as_json else report)

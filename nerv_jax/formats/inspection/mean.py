@@ -1,0 +1,103 @@
+"""`average`: the mean of several checkpoints."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, overload
+
+import numpy as np
+
+from nerv_jax.errors import NervWarning, ParamError, UsageError, listing
+from nerv_jax.files.paths import PathLike
+from nerv_jax.formats import models, registry
+from nerv_jax.formats.arrays import Arrays
+from nerv_jax.formats.inspection.sources import Checkpoint, is_path, name_of, opened
+from nerv_jax.params.average import mean_of
+from nerv_jax.params.dtypes import is_float
+
+if TYPE_CHECKING:
+    from nerv_jax.params.repo import ParamRepo
+
+# What dl4mt, Nematus and Marian store beside the weights. It changes, and grows, as they train.
+_RECORDS = {"history_errs", "uidx", "special:model.yml"}
+
+
+@overload
+def average(sources: Iterable[Checkpoint], *, progress: bool = True) -> "ParamRepo": ...
+@overload
+def average(
+    sources: Iterable[Checkpoint],
+    out: PathLike,
+    format: str | None = None,
+    *,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> None: ...
+def average(
+    sources: Iterable[Checkpoint],
+    out: PathLike | None = None,
+    format: str | None = None,
+    *,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> "ParamRepo | None":
+    """The mean of files, repos or models with equal ids, shapes and dtypes.
+
+    It is returned as a host repo, or written to `out` an array at a time, with the network of the
+    last file if it has one. Sums are in float64. Integers, text and metadata come from the last.
+    """
+    if is_path(sources) or isinstance(sources, Mapping) or not (given := list(sources)):
+        raise UsageError("Give a list of the checkpoints to average: average([first, second]).")
+    names = [name_of(source, f"checkpoint {n}") for n, source in enumerate(given, start=1)]
+    with ExitStack() as stack:
+        parts = [stack.enter_context(opened(source)) for source in given[:-1]]
+        last = stack.enter_context(models.open_source(given[-1])) if is_path(given[-1]) else None
+        parts.append(last.arrays if last else stack.enter_context(opened(given[-1])))
+        for name, part in zip(names, parts, strict=True):
+            _check_alike(name, part, names[-1], parts[-1])
+        mean = Arrays.one_by_one(parts[-1].entries, partial(_mean, parts))
+        mean = stack.enter_context(mean.with_progress("average", progress))
+        if out is None:
+            return mean.to_repo()
+        if last is None:
+            registry.write_arrays(out, registry.name_for_target(out, format), mean, overwrite)
+        else:
+            models.write_derived(
+                out, format, last, mean, same_layout=True, same_values=False, overwrite=overwrite
+            )
+    return None
+
+
+def _check_alike(name: str, part: Arrays, last_name: str, last: Arrays) -> None:
+    problem = f"Cannot average {name} with {last_name}"
+    if unshared := sorted((set(part.entries) ^ set(last.entries)) - _RECORDS):
+        raise ParamError(
+            f"{problem}: only one has {listing(unshared)}. Average checkpoints of one model, or "
+            "drop these with convert's exclude= (--exclude)."
+        )
+    for id in sorted(set(last.entries) - _RECORDS):
+        a, b = part.entries[id], last.entries[id]
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            raise ParamError(
+                f"{problem}: {id!r} is {a} in one and {b} in the other. Average checkpoints of "
+                "one model and one dtype."
+            )
+
+
+def _mean(parts: list[Arrays], id: str) -> np.ndarray:
+    dtype = parts[-1].entries[id].dtype
+    readers = [partial(_read_one, part, id) for part in parts]
+    if id in _RECORDS:
+        return readers[-1]()
+    if is_float(dtype) or dtype.kind == "c":
+        return mean_of(readers, dtype)
+    value = readers[-1]()
+    if value.ndim and any(read().tobytes() != value.tobytes() for read in readers[:-1]):
+        message = f"{id!r} holds {dtype}, which is not averaged; the last checkpoint's is kept."
+        warnings.warn(message, NervWarning, stacklevel=2)
+    return value
+
+
+def _read_one(arrays: Arrays, id: str) -> np.ndarray:
+    return arrays.read([id])[0]
