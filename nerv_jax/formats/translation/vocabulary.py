@@ -1,0 +1,148 @@
+"""The vocabularies of translation models: YAML, JSON, or one word a line."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from nerv_jax.errors import FormatError, NervWarning
+from nerv_jax.files.paths import PathLike, existing, os_errors
+from nerv_jax.files.text import encoding_of
+
+# The word, its id as the file spells it, and its place for messages.
+_Entry = tuple[str, Any, str]
+
+# PyYAML rejects some words that Marian leaves unquoted, so such lines are read directly.
+_UNQUOTED = re.compile(r"""(?![ \t"'#&*!]|[?:] )(.+?) *:[ \t]+([0-9]+)(?:[ \t]+#.*|[ \t]*)""")
+_FLOW_STYLE = re.compile(r"(?:\s|#.*\n|---)*+\{")
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # these take every scalar as text
+_SPECIAL = (("eos", "</s>"), ("UNK", "<unk>"))  # ids 0 and 1, in Nematus and in Marian
+
+
+class WordIds:
+    """The words of one side of a translation model.
+
+    Attributes:
+        size: one more than the highest id in the file.
+        eos: the id that ends a sentence.
+        unk: the id of unknown words.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = existing(path)
+        read = {".json": _json_entries, ".yml": _yaml_entries, ".yaml": _yaml_entries}.get(
+            self.path.suffix.lower()
+        )
+        self._ids = _checked((read or _line_entries)(_text(self.path), self.path), self.path)
+        self._words = {id: word for word, id in self._ids.items()}
+        self.size = max(self._words) + 1
+        self.eos, self.unk = (self._special(id, has_ids=read is not None) for id in (0, 1))
+
+    def encode(self, line: str, limit: int, *, reverse: bool = False) -> np.ndarray:
+        """Ids `[words + 1]` with EOS last. Only spaces separate words; ids from `limit` are UNK."""
+        words = line.removesuffix("\n").removesuffix("\r").split(" ")
+        ids = [self._ids.get(word, self.unk) for word in words if word]
+        known = [id if id < limit else self.unk for id in (ids[::-1] if reverse else ids)]
+        return np.array([*known, self.eos], np.int32)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The words joined by spaces, always as one line. An id without a word shows as UNK."""
+        unknown = self._words.get(self.unk, "<unk>")
+        return re.sub("[\r\n]", " ", " ".join(self._words.get(id, unknown) for id in ids))
+
+    def _special(self, usual: int, *, has_ids: bool) -> int:
+        nematus, marian = _SPECIAL[usual]
+        if has_ids and (self._words.get(usual, nematus) == nematus or marian not in self._ids):
+            return usual
+        if marian not in self._ids:
+            raise FormatError(
+                f"{self.path} has no line {marian!r}, which a vocabulary of one word a line needs. "
+                "If the file gives ids, its name must end in .yml, .yaml or .json."
+            )
+        return self._ids[marian]
+
+
+def _text(path: Path) -> str:
+    """Unlike typed text, a vocabulary may hold a few words that are not UTF-8, and they stay."""
+    if path.suffix.lower() in (".pkl", ".pickle"):
+        raise FormatError(
+            f"{path} is a pickle, and pickles are never loaded. If you trust it, write its "
+            "dictionary as JSON."
+        )
+    with os_errors(path, "read"):
+        data = path.read_bytes()
+    try:
+        text = data.decode(encoding_of(data), "surrogateescape")
+    except UnicodeError as error:
+        raise FormatError(f"{path}: the text is damaged ({error}). Copy it again.") from None
+    if "\0" in text or path.suffix.lower() == ".spm":
+        raise FormatError(
+            f"{path} is binary data, or UTF-16 without a byte-order mark. A vocabulary is UTF-8 "
+            "text: YAML, JSON or one word a line."
+        )
+    if stray := re.search("[\udc80-\udcff]", text):
+        line = text.count("\n", 0, stray.start()) + 1
+        message = f"{path}, line {line}: a word is not UTF-8, so no input will match it."
+        warnings.warn(f"{message} If the file is in Latin-1, save it as UTF-8.", NervWarning, 2)
+    return text.replace("\r\n", "\n")
+
+
+def _line_entries(text: str, path: Path) -> Iterator[_Entry]:
+    for id, word in enumerate(text.rstrip("\n").split("\n") if text else []):
+        if not word:
+            raise FormatError(f"{path}, line {id + 1} is empty. Each line holds the word of an id.")
+        yield word.strip(" \t"), id, f", line {id + 1}"
+
+
+def _json_entries(text: str, path: Path) -> Iterator[_Entry]:
+    try:
+        pairs = json.loads(text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON ({error}). Correct it.") from None
+    if not isinstance(pairs, tuple):
+        raise FormatError(f'{path} must hold one object from word to id, such as {{"eos": 0}}.')
+    return ((word, id, "") for word, id in pairs)
+
+
+def _yaml_entries(text: str, path: Path) -> Iterator[_Entry]:
+    lines = text.split("\n")
+    for index, line in enumerate([] if _FLOW_STYLE.match(text) else lines):
+        if found := _UNQUOTED.fullmatch(line):
+            yield found[1], found[2], f", line {index + 1}"
+            lines[index] = ""
+    repair = "Each line is `word: id`, with the word in quotes if it starts with punctuation."
+    try:
+        rest = yaml.compose("\n".join(lines), _LOADER)
+    except (yaml.YAMLError, UnicodeError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise FormatError(f"{path} is not valid YAML ({cause}). {repair}") from None
+    if rest is None or rest.value == "":
+        return
+    for key, id in rest.value if isinstance(rest, yaml.MappingNode) else [(rest, None)]:
+        place = f", line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode) or not isinstance(id, yaml.ScalarNode):
+            raise FormatError(f"{path}{place}: this is no word with an id. {repair}")
+        yield key.value, id.value, place
+
+
+def _checked(entries: Iterable[_Entry], path: Path) -> dict[str, int]:
+    ids: dict[str, int] = {}
+    for word, id, place in entries:
+        if not re.fullmatch("[0-9]{1,9}", str(id)):
+            raise FormatError(
+                f"{path}{place}: the id of {word!r:.60} is {id!r:.60}. Ids are whole numbers from 0."
+            )
+        if ids.setdefault(word, int(id)) != int(id):
+            raise FormatError(
+                f"{path}{place}: {word!r:.60} has the ids {ids[word]} and {id}. Remove one."
+            )
+    if not ids:
+        raise FormatError(
+            f"{path} holds no words. Give the vocabulary that the model was made with."
+        )
+    return ids
