@@ -1,0 +1,1 @@
+"""From a Paddle v1 config to a network and an optimiser."""
