@@ -8,6 +8,18 @@ from .config.views import ModelConfig as ModelConfig
 from .config.views import OptimizationConfig as OptimizationConfig
 from .config.views import ParameterConfig as ParameterConfig
 from .config.views import TrainerConfig as TrainerConfig
+from .data.batch import Batch as Batch
+from .data.corpus import Corpus as Corpus
+from .data.nerv_form import nerv_chunks as nerv_chunks
+from .data.packing import pack_sequences as pack_sequences
+from .data.stream import chunk_stream as chunk_stream
+from .data.vocabulary import Vocabulary as Vocabulary
+from .data.whole import batch_sequences as batch_sequences
+from .decode.language import next_token as next_token
+from .decode.rescoring import rescore as rescore
+from .decode.sampling import sample as sample
+from .decode.scoring import evaluate_text as evaluate_text
+from .decode.scoring import score as score
 from .errors import NervError as NervError
 from .formats.api import convert as convert
 from .formats.api import load_model as load_model
@@ -32,5 +44,11 @@ from .kernels.tuning import Tuning as Tuning
 from .params.placement import DEVICE as DEVICE
 from .params.placement import HOST as HOST
 from .params.repo import ParamRepo as ParamRepo
+from .train.state import Evaluation as Evaluation
+from .train.state import History as History
+from .train.state import Report as Report
+from .train.state import TrainState as TrainState
+from .train.text import train_language_model as train_language_model
+from .train.trainer import Trainer as Trainer
 
 __version__: str

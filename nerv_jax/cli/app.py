@@ -1,10 +1,12 @@
 """The `nerv-jax` program. Commands import the library when they run, so `--help` is quick."""
 
+import logging
 import os
 import sys
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -60,8 +62,19 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def _cache_compilations() -> None:
+    """Let a second run skip compiling. JAX reads these when it is imported; users' values win."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(home, "nerv-jax", "compiled")))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit. A refusal is one message on stderr and status 2."""
+    _cache_compilations()
+    log, handler = logging.getLogger("nerv_jax"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [handler], False
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

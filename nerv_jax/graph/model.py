@@ -75,7 +75,9 @@ class Model:
         for first in range(0, len(order), slots):
             chosen = order[first : first + slots]
             inputs, flags = padding.pad_batch(columns, axes, chosen, slots)
-            results = self.network.apply(self._on_device, inputs, flags=flags, outputs=outputs)[0]
+            results = self.network.apply(self.device_params, inputs, flags=flags, outputs=outputs)[
+                0
+            ]
             arrays = list(zip(map(np.asarray, results), output_axes, strict=True))
             for slot, index in enumerate(chosen):
                 own = [
@@ -86,9 +88,10 @@ class Model:
         return answers
 
     @functools.cached_property
-    def _on_device(self) -> dict[str, Any]:
+    def device_params(self) -> ParamRepo:
+        """The parameters that the network uses, copied to the device once."""
         wiring = self.network.wiring
-        return checks.needed_params(wiring, list(wiring.layers), self.params)
+        return ParamRepo(checks.needed_params(wiring, list(wiring.layers), self.params))
 
 
 def _lengths_by_axis(columns: list[Any], axes: list[str | None]) -> dict[str, np.ndarray]:

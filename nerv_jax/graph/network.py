@@ -14,6 +14,7 @@ from nerv_jax.graph import checks, schedule
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_connection, resolve
 from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
 from nerv_jax.graph.nested import as_layer
+from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Params
@@ -133,7 +134,7 @@ class Network:
 
     def schedule(self, outputs: Sequence[str] | None = None) -> str:
         """The order of work, a line a stage."""
-        return "\n".join(schedule.describe(self._wiring, self.plan(outputs, Tuning())))
+        return "\n".join(schedule.describe(self._wiring, self.plan(outputs)))
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data for `from_dict`. A layer that is not registered is refused."""
@@ -187,12 +188,13 @@ class Network:
         """Resolved ports, widths and axes. For the library's own use; it may change."""
         return self._wiring
 
-    def plan(self, outputs: Sequence[str] | None, tuning: Tuning) -> "schedule.Schedule":
+    def plan(self, outputs: Sequence[str] | None, tuning: Tuning | None = None) -> Schedule:
         """The schedule for `outputs`. For the library's own use; it may change."""
+        fuse = tuning is None or not tuning.reference
         if outputs is None:
-            return self._plan(tuple(self._wiring.feeds[OUTPUT]), not tuning.reference)
+            return self._plan(tuple(self._wiring.feeds[OUTPUT]), fuse)
         names = [outputs] if isinstance(outputs, str) else outputs
-        return self._plan(tuple(map(self._feed, names)), not tuning.reference)
+        return self._plan(tuple(map(self._feed, names)), fuse)
 
     def _feed(self, name: str) -> Feed:
         if not name.startswith(OUTPUT):
@@ -204,7 +206,7 @@ class Network:
 
     def _execute(
         self,
-        plan: "schedule.Schedule",
+        plan: Schedule,
         tuning: Tuning,
         params: Params,
         chunk: Chunk,

@@ -78,3 +78,14 @@ def pad_batch(
         flags[axis] = sequence_flags(lengths, steps, batch)
         arrays.append(pad_sequences(values, steps, batch))
     return arrays, flags
+
+
+def check_frame_targets(inputs: Sequence[Any], targets: Sequence[Any], repair: str = "") -> None:
+    """Refuse targets that are not one for each frame of `inputs`."""
+    if len(inputs) != len(targets):
+        raise DataError(f"There are {len(inputs)} sequences but {len(targets)} targets.")
+    for number, (frames, labels) in enumerate(zip(inputs, targets, strict=True)):
+        if len(frames) != len(labels):
+            raise DataError(
+                f"Sequence {number} has {len(frames)} frames but {len(labels)} targets.{repair}"
+            )

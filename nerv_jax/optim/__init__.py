@@ -1,1 +1,7 @@
 """Update rules and schedules, as Optax transformations."""
+
+from nerv_jax.optim.gradient_rules import adam, sgd
+from nerv_jax.optim.rule import Rule
+from nerv_jax.optim.schedule import EpochSchedule
+
+__all__ = ["EpochSchedule", "Rule", "adam", "sgd"]

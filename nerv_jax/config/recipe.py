@@ -1,0 +1,92 @@
+"""Our own config fields as networks and optimisers, and the recipes that ship with the library."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nerv_jax.config.view import ConfigView
+from nerv_jax.errors import ConfigError, MissingFileError, check_choice, nearest
+from nerv_jax.files.paths import PathLike
+
+if TYPE_CHECKING:
+    from nerv_jax.graph.network import Network
+    from nerv_jax.optim import EpochSchedule, Rule
+
+# Inside an installed wheel, and in a checkout.
+_RECIPE_FOLDERS = (Path(__file__).parent / "recipes", Path(__file__).parents[2] / "configs")
+
+_MODEL_FIELDS = (
+    "hidden", "embed", "num_layers", "cell", "tied", "dropout", "variational", "embedding_dropout",
+    "weight_drop", "activation_penalty", "temporal_penalty", "sampled_softmax",
+)  # fmt: skip
+_OPTIONAL_MODEL_FIELDS = ("input_dropout", "hidden_dropout", "init_scale")
+
+
+def find_config(name: PathLike) -> Path:
+    """The file at that path, or else the recipe of that name, such as "ptb-small"."""
+    path = Path(name).expanduser()
+    if path.is_file() or len(path.parts) > 1:
+        return path
+    folder = next(folder for folder in _RECIPE_FOLDERS if folder.is_dir())
+    recipes = {file.stem: file for file in sorted(folder.glob("*.toml"))}
+    if path.name.removesuffix(".toml") not in recipes:
+        raise MissingFileError(f"{name}: no such file or recipe.{nearest(name, recipes)}")
+    return recipes[path.name.removesuffix(".toml")]
+
+
+def build_language_model(config: ConfigView, vocab_size: int | None) -> "Network":
+    """The network of a `language_model` table."""
+    from nerv_jax.compose.language_model import language_model
+
+    if not (vocab_size or config.vocab_size):
+        raise ConfigError(
+            "language_model has no vocab_size. Set it, or pass vocab_size=len(vocabulary)."
+        )
+    if vocab_size and config.vocab_size not in (0, vocab_size):
+        raise ConfigError(
+            f"language_model.vocab_size is {config.vocab_size}, but the vocabulary has "
+            f"{vocab_size} tokens. Leave it out; text.max_words limits the vocabulary."
+        )
+    names = [*_MODEL_FIELDS, *filter(config.has, _OPTIONAL_MODEL_FIELDS)]
+    settings: dict[str, Any] = {name: getattr(config, name) for name in names}
+    return language_model(vocab_size or config.vocab_size, **settings)
+
+
+def build_optimizer(config: ConfigView) -> "Rule":
+    """The update rule that `opt_config.method` names."""
+    from nerv_jax import optim
+
+    check_choice("opt_config.method", config.method, ("sgd", "adam"))
+    common = {"clip_norm": config.clip_norm or None, "weight_decay": config.weight_decay}
+    if config.method == "sgd":
+        return optim.sgd(config.learning_rate, momentum=config.momentum, **common)
+    if config.momentum:
+        raise ConfigError("opt_config.momentum is for method 'sgd'. For Adam, set adam_beta1.")
+    betas = {"b1": config.adam_beta1, "b2": config.adam_beta2, "eps": config.adam_epsilon}
+    return optim.adam(config.learning_rate, **betas, **common)
+
+
+def build_schedule(config: ConfigView) -> "EpochSchedule":
+    """What `opt_config` changes between epochs."""
+    from nerv_jax.optim import EpochSchedule
+
+    return EpochSchedule(
+        config.decay_after,
+        config.decay_divisor or 1.0,
+        config.plateau_divisor or 1.0,
+        config.average_patience or None,
+    )
+
+
+def trainer_options(config: ConfigView) -> dict[str, Any]:
+    """The keyword arguments of `Trainer` that a `TrainerConfig` sets."""
+    from nerv_jax.kernels.tuning import Tuning
+
+    options = config.opt_config
+    return {
+        "frozen": options.frozen,
+        "reduction": options.reduction or None,
+        "clip_errors": options.clip_errors or None,
+        "schedule": build_schedule(options),
+        "tuning": Tuning(precision=options.precision or None),
+        "data_parallel": config.run.data_parallel,
+    }

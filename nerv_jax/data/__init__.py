@@ -1,0 +1,1 @@
+"""Vocabulary, text, batches and flags."""

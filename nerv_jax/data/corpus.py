@@ -1,0 +1,102 @@
+"""A text as one array of ids, kept in memory or mapped from a cache on disk."""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from nerv_jax.data.vocabulary import Vocabulary
+from nerv_jax.errors import DataError
+from nerv_jax.files.atomic import atomic_target
+from nerv_jax.files.paths import PathLike, existing
+from nerv_jax.files.text import read_lines
+
+_VERSION = 1
+_BLOCK_TOKENS = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """An encoded text: give `tokens` to `chunk_stream`, or the corpus to `pack_sequences`.
+
+    Attributes:
+        tokens: `[1 + n]`: `eos_id`, and then every line with the `eos_id` that ends it.
+        offsets: `[1 + lines]`: the place of the `eos_id` before each line, and of the last one.
+        unknown: how many of the n tokens were not in the vocabulary.
+    """
+
+    tokens: np.ndarray
+    offsets: np.ndarray
+    unknown: int
+
+    @classmethod
+    def read(
+        cls, path: PathLike, vocabulary: Vocabulary, *, cache: PathLike | None = None
+    ) -> "Corpus":
+        """Encode a text file. With a `cache` folder it is encoded once, and mapped from there."""
+        if cache is None or path == "-":
+            corpus = cls.from_lines(read_lines(path), vocabulary)
+        else:
+            corpus = _cached(path, vocabulary, Path(cache))
+        if corpus.size == len(corpus.offsets) - 1:
+            raise DataError(f"{path} holds no text. Give a file with one sentence a line.")
+        return corpus
+
+    @classmethod
+    def from_lines(cls, lines: Iterable[str], vocabulary: Vocabulary) -> "Corpus":
+        """Encode lines in memory."""
+        tokens, offsets = io.BytesIO(), io.BytesIO()
+        unknown = _encode(lines, vocabulary, tokens, offsets)
+        arrays = np.frombuffer(tokens.getvalue(), "<i4"), np.frombuffer(offsets.getvalue(), "<i8")
+        return cls(*arrays, unknown)
+
+    @property
+    def size(self) -> int:
+        """The number of tokens that a model predicts, line ends included."""
+        return len(self.tokens) - 1
+
+
+def _cached(path: PathLike, vocabulary: Vocabulary, cache: Path) -> Corpus:
+    source = existing(path).resolve()
+    status = source.stat()
+    identity = [_VERSION, str(source), status.st_size, status.st_mtime_ns, vocabulary.unit]
+    digest = hashlib.sha256(json.dumps([identity, vocabulary.words]).encode()).hexdigest()
+    folder = cache / digest[:16]
+    if not folder.exists():
+        with atomic_target(folder, overwrite=True) as draft:
+            draft.mkdir()
+            with (draft / "tokens").open("wb") as tokens, (draft / "offsets").open("wb") as offsets:
+                unknown = _encode(read_lines(path), vocabulary, tokens, offsets)
+            (draft / "unknown").write_text(str(unknown))
+    return Corpus(
+        np.memmap(folder / "tokens", "<i4", "r"),
+        np.memmap(folder / "offsets", "<i8", "r"),
+        int((folder / "unknown").read_text()),
+    )
+
+
+def _encode(
+    lines: Iterable[str], vocabulary: Vocabulary, tokens: IO[bytes], offsets: IO[bytes]
+) -> int:
+    ids, ends, total, unknown = [vocabulary.eos_id], [0], 0, 0
+
+    def flush() -> None:
+        tokens.write(np.array(ids, "<i4").tobytes())
+        offsets.write(np.array(ends, "<i8").tobytes())
+        ids.clear()
+        ends.clear()
+
+    for line in lines:
+        encoded, missing = vocabulary.encode_line(line)
+        ids += encoded
+        total, unknown = total + len(encoded), unknown + missing
+        ends.append(total)
+        if len(ids) > _BLOCK_TOKENS:
+            flush()
+    flush()
+    return unknown

@@ -1,0 +1,1 @@
+"""Scoring, sampling, beam search and rescoring."""

@@ -1,0 +1,42 @@
+"""A language model one token at a time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nerv_jax.data.vocabulary import Vocabulary
+from nerv_jax.errors import UsageError
+from nerv_jax.graph.execution import Carry
+from nerv_jax.graph.model import Model, prediction_ports
+
+
+def logit_port(model: Model, vocabulary: Vocabulary | None = None) -> str:
+    """The port of the logits, after checking that this is a language model of `vocabulary`."""
+    wiring = model.network.wiring
+    port = prediction_ports(model.network)[0]
+    plan = model.network.plan([port])
+    readers = [wiring.port(reader).kind for reader, _ in wiring.readers[wiring.inputs[0]]]
+    if plan.inputs != (wiring.inputs[0],) or "ids" not in readers:
+        raise UsageError("This is no language model: its prediction must follow from tokens alone.")
+    classes = wiring.widths[plan.outputs[0].source]
+    if vocabulary is not None and classes != len(vocabulary):
+        raise UsageError(
+            f"The model predicts {classes} tokens, but the vocabulary has {len(vocabulary)}. "
+            "Use the one that it was trained with: Vocabulary.load(run)."
+        )
+    return port
+
+
+def next_token(model: Model, tokens: Any, carry: Carry | None = None) -> tuple[Array, Carry]:
+    """Log-probabilities `[batch, vocabulary]` of what follows `tokens[batch]`, and the new carry.
+
+    Begin with the vocabulary's `eos_id` and no carry. Every leaf of a carry is `[batch, ...]`, so
+    `jax.tree.map(lambda x: x[rows], carry)` reorders or copies hypotheses.
+    """
+    (logits,), carry = model.network.apply(
+        model.device_params, [jnp.reshape(jnp.asarray(tokens), (1, -1))], carry,
+        outputs=[logit_port(model)],
+    )  # fmt: skip
+    return jax.nn.log_softmax(logits[0]), carry

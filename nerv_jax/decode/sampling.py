@@ -1,0 +1,93 @@
+"""Text drawn from a language model."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nerv_jax.data.vocabulary import Vocabulary
+from nerv_jax.decode.language import logit_port
+from nerv_jax.errors import UsageError, check_count
+from nerv_jax.graph.execution import Carry
+from nerv_jax.graph.model import Model
+from nerv_jax.graph.network import Network
+from nerv_jax.graph.padding import bucket_length
+from nerv_jax.kernels.borders import SEQ_NORM, SEQ_START
+from nerv_jax.params.repo import ParamRepo
+from nerv_jax.train.text import INDEPENDENT
+
+
+def sample(
+    model: Model,
+    vocabulary: Vocabulary,
+    prompt: str = "",
+    *,
+    length: int = 100,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    allow_unknown: bool = False,
+) -> str:
+    """The prompt and `length` more tokens, line ends included.
+
+    `temperature` 0 always takes the likeliest token, and `top_k` draws among that many. A word of
+    the prompt that is not in the vocabulary is read as `<unk>`.
+    """
+    check_count("length", length, least=0)
+    if top_k is not None:
+        check_count("top_k", top_k)
+    if not 0 <= temperature < math.inf:
+        raise UsageError(f"temperature must be a finite number of at least 0, not {temperature}.")
+    known = [vocabulary.eos_id, *vocabulary.encode(prompt + "\n")[:-1]]
+    penalty = np.zeros(len(vocabulary), np.float32)
+    penalty[vocabulary.unknown_id] = 0 if allow_unknown else -np.inf
+    forced = np.full(bucket_length(len(known) + length), -1)
+    forced[: len(known)] = known
+    tokens = _draw(
+        model.network,
+        logit_port(model, vocabulary),
+        min(top_k or len(vocabulary), len(vocabulary)),
+        model.device_params,
+        forced,
+        vocabulary.eos_id if model.metadata.get(INDEPENDENT) else -1,
+        penalty,
+        temperature,
+        jax.random.key(seed),
+    )
+    text = vocabulary.decode(np.asarray(tokens)[len(known) : len(known) + length])
+    needs_space = vocabulary.unit == "word" and prompt[-1:].strip() and text[:1].strip()
+    return prompt + (" " if needs_space else "") + text
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(
+    network: Network,
+    port: str,
+    top_k: int,
+    params: ParamRepo,
+    forced: Array,
+    reset_id: Array,
+    penalty: Array,
+    temperature: Array,
+    key: Array,
+) -> Array:
+    """The tokens at every step: those of `forced`, and a drawn one where that is negative."""
+
+    def advance(token: Array, carry: Carry | None) -> tuple[Array, Carry]:
+        flags = jnp.full((1, 1), SEQ_NORM + SEQ_START * (token == reset_id))
+        (logits,), carry = network.apply(params, [token[None, None]], carry, flags, outputs=[port])
+        return logits[0, 0] + penalty, carry
+
+    def step(loop: tuple[Array, Carry], frame: tuple[Array, Array]) -> tuple[tuple, Array]:
+        (logits, carry), (wanted, time) = loop, frame
+        best, ids = lax.top_k(logits, top_k) if top_k < len(logits) else (logits, None)
+        noise = jax.random.gumbel(jax.random.fold_in(key, time), best.shape)
+        choice = jnp.argmax(best + temperature * noise)
+        token = jnp.where(wanted >= 0, wanted, choice if ids is None else ids[choice])
+        return advance(token, carry), token
+
+    frames = forced[1:], jnp.arange(len(forced) - 1)
+    return jnp.concatenate([forced[:1], lax.scan(step, advance(forced[0], None), frames)[1]])

@@ -1,0 +1,1 @@
+"""Steps, epochs, run folders, resuming and sharding."""

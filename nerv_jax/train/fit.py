@@ -1,0 +1,138 @@
+"""Epochs until something says stop, with checkpoints by time and on a signal."""
+
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from nerv_jax.data.batch import Batch
+from nerv_jax.errors import NervWarning, UsageError, check_count
+from nerv_jax.train.passes import fitted_carry
+from nerv_jax.train.run_folder import RunFolder
+from nerv_jax.train.state import History, Report, TrainState
+
+if TYPE_CHECKING:
+    from nerv_jax.train.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The reasons for which `fit` ends."""
+
+    epochs: int
+    patience: int | None
+    callback: Callable[[TrainState, Report], object] | None
+
+    def __post_init__(self) -> None:
+        check_count("epochs", self.epochs)
+        if self.patience is not None:
+            check_count("patience", self.patience)
+
+    def is_done(self, history: History) -> bool:
+        is_stale = self.patience is not None and history.epochs_since_best >= self.patience
+        return len(history) >= self.epochs or is_stale
+
+
+def fit(
+    trainer: "Trainer",
+    state: TrainState,
+    train: Iterable[Batch],
+    valid: Iterable[Batch] | None,
+    stopping: Stopping,
+    folder: RunFolder | None = None,
+    checkpoint_minutes: float = 0.0,
+) -> tuple[TrainState, History]:
+    """See `Trainer.fit`."""
+    if stopping.patience and valid is None:
+        raise UsageError("Early stopping (patience) needs validation data.")
+    if folder and folder.has_checkpoint:
+        state = folder.restore(state, trainer.network, fitted_carry(trainer._objective, None, 1))
+    if stopping.is_done(state.history):
+        warnings.warn(
+            f"Training already ended after {state.epoch} epochs. To go on, raise epochs (it is "
+            "the total) or patience.",
+            NervWarning,
+            stacklevel=3,
+        )
+    with ExitStack() as stack:
+        saver = None
+        if folder:
+            folder.write_files()
+            signals = stack.enter_context(_caught_signals())
+            saver = _Saver(trainer, folder, 60 * checkpoint_minutes, signals)
+        while not stopping.is_done(state.history):
+            state, report = trainer._epoch(state, train, valid, saver and saver.in_epoch)
+            if saver:
+                saver.after_epoch(state)
+            if stopping.callback and stopping.callback(state, report) is True:
+                break
+        if saver:
+            saver.stop_if_asked()
+    return state, state.history
+
+
+class _Saver:
+    def __init__(
+        self, trainer: "Trainer", folder: RunFolder, seconds: float, signals: list[int]
+    ) -> None:
+        self._trainer, self._folder = trainer, folder
+        self._seconds, self._signals = seconds, signals
+        self._saved_at = time.monotonic()
+
+    def in_epoch(self, current: Callable[[], TrainState]) -> None:
+        anyone = self._trainer._devices.anyone
+        stops = anyone(bool(self._signals))
+        if stops or anyone(time.monotonic() - self._saved_at >= self._seconds):
+            self._save(current(), is_best=False)
+        if stops:
+            self._stop()
+
+    def after_epoch(self, state: TrainState) -> None:
+        self._save(state, is_best=state.history.epochs_since_best == 0)
+
+    def stop_if_asked(self) -> None:
+        if self._trainer._devices.anyone(bool(self._signals)):
+            self._stop()
+
+    def _save(self, state: TrainState, is_best: bool) -> None:
+        self._folder.save(state, self._trainer.model(state), is_best=is_best)
+        self._saved_at = time.monotonic()
+
+    def _stop(self) -> None:
+        self._folder.wait()
+        warnings.warn(
+            f"Interrupted. The run is saved in {self._folder.path}; continue it with resume=True "
+            "(--resume).",
+            NervWarning,
+            stacklevel=2,
+        )
+        if signal.SIGINT in self._signals:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """Note the first Ctrl-C or SIGTERM; a second one has its usual effect."""
+    caught: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+    def put_back() -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def note(number: int, _: Any) -> None:
+        caught.append(number)
+        put_back()
+
+    for number in earlier:
+        signal.signal(number, note)
+    try:
+        yield caught
+    finally:
+        put_back()

@@ -1,0 +1,149 @@
+"""What is minimised and measured on one batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from nerv_jax.data.batch import Batch
+from nerv_jax.errors import DataError, UsageError
+from nerv_jax.graph import checks
+from nerv_jax.graph.connections import OUTPUT
+from nerv_jax.graph.execution import Carry, Chunk, execute
+from nerv_jax.graph.model import prediction_ports
+from nerv_jax.graph.network import Network
+from nerv_jax.graph.schedule import Schedule
+from nerv_jax.graph.wiring import Axis
+from nerv_jax.kernels.borders import SEQ_NORM, zero_padding
+from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.layers.base import Context, Params
+from nerv_jax.layers.losses import Penalty
+
+Measure = Callable[[Any, Any, Array], Array]
+LOSS = "loss"
+
+
+class Feedstock(NamedTuple):
+    """A checked batch: the network's part, and the targets for the user's functions."""
+
+    chunk: Chunk
+    targets: tuple[Any, ...]
+
+
+# Name to a sum, and the number of frames or sequences in it.
+Sums = dict[str, tuple[Array, Array]]
+
+
+class Objective:
+    """The network's outputs or a `loss` function, plus its penalties; and the `metrics`."""
+
+    def __init__(
+        self,
+        network: Network,
+        loss: Measure | None,
+        metrics: Mapping[str, Measure],
+        outputs: Sequence[str] | None,
+    ) -> None:
+        if reserved := {LOSS, "perplexity"} & set(metrics):
+            raise UsageError(f"The metric name {reserved.pop()!r} is taken. Choose another.")
+        self.network, self.wiring = network, network.wiring
+        self._measures = ({LOSS: loss} if loss else {}) | dict(metrics)
+        own = {
+            f"{OUTPUT}[{number}]": isinstance(network.layers.get(feed.source.layer), Penalty)
+            for number, feed in enumerate(self.wiring.feeds[OUTPUT], start=1)
+        }
+        self._penalties = [port for port, is_penalty in own.items() if is_penalty]
+        self._losses = [] if loss else [port for port in own if port not in self._penalties]
+        if not loss and not self._losses:
+            raise UsageError("The network's outputs are all penalties. Add a loss, or give loss=.")
+        shown = [outputs] if isinstance(outputs, str) else outputs or prediction_ports(network)
+        self._shown = list(shown) if self._measures else []
+        self._ports = self._losses + self._penalties + self._shown
+        self.names = [LOSS, *metrics]
+        self._whole = checks.whole_sequence_layers(self.wiring, self.plan(Tuning()))
+
+    def plan(self, tuning: Tuning) -> Schedule:
+        return self.network.plan(self._ports, tuning)
+
+    def prepare(self, batch: Batch) -> Feedstock:
+        """Check a batch on the host, where an error can still say which value is at fault."""
+        ports = len(self.wiring.inputs)
+        arrays = (*batch.inputs, *batch.targets)
+        if len(arrays) > ports and batch.targets and not self._measures:
+            raise DataError(
+                f"The batch has {len(arrays)} arrays, but the network takes {ports}, so nothing "
+                "reads the targets. End the network in a loss layer, or give Trainer(loss=...)."
+            )
+        taken = arrays[: max(ports, len(batch.inputs))]
+        chunk = checks.as_chunk(self.wiring, self.plan(Tuning()), taken, batch.flags, batch.present)
+        checks.check_whole(self._whole, chunk.flags, continues=True)
+        return Feedstock(chunk, batch.targets if self._measures else ())
+
+    def __call__(
+        self,
+        params: Params,
+        data: Feedstock,
+        carry: Carry,
+        context: Context,
+        given: Mapping[str, Array] | None = None,
+    ) -> tuple[Array, tuple[Sums, Carry]]:
+        """The summed objective, what is reported, and the next carry."""
+        plan = self.plan(context.tuning)
+        results, carry = execute(self.wiring, plan, params, data.chunk, carry, context, given)
+        values = dict(zip(self._ports, results, strict=True))
+        axes = {
+            port: self.wiring.axis(feed.source)
+            for port, feed in zip(self._ports, plan.outputs, strict=True)
+        }
+        sums: Sums = {}
+        if self._losses:
+            total = sum((values[port].sum() for port in self._losses), jnp.zeros(()))
+            sums[LOSS] = total, mask_of(data.chunk, axes[self._losses[0]]).sum()
+        for name, measure in self._measures.items():
+            mask = mask_of(data.chunk, axes[self._shown[0]])
+            shown = [values[port] for port in self._shown]
+            sums[name] = _measured(name, measure, shown, data, mask)
+        penalties = (values[port].sum() for port in self._penalties)
+        return sum(penalties, sums[LOSS][0]), (sums, carry)
+
+
+def mask_of(chunk: Chunk, axis: Axis) -> Array:
+    """The real frames of a time axis, or the real sequences."""
+    return chunk.present if axis is None else (chunk.flags[axis] & SEQ_NORM) != 0
+
+
+def _measured(
+    name: str, measure: Measure, outputs: list[Array], data: Feedstock, mask: Array
+) -> tuple[Array, Array]:
+    targets = [_without_nan_padding(target, mask) for target in data.targets]
+    try:
+        result = jnp.asarray(measure(_bare(outputs), _bare(targets), mask), float)
+    except (TypeError, ValueError, IndexError) as error:
+        raise DataError(
+            f"The function for {name!r} failed on outputs {_shapes(outputs)}, targets "
+            f"{_shapes(targets)} and mask {list(mask.shape)}: {error}"
+        ) from error
+    if result.ndim == 0:
+        return result, mask.sum()
+    for counted in (mask, data.chunk.present):
+        if counted.shape in (result.shape, result.shape[:-1]):
+            return zero_padding(counted, result).sum(), counted.sum()
+    raise DataError(
+        f"The function for {name!r} returned shape {list(result.shape)}. Return the mask's shape "
+        f"{list(mask.shape)}, one value a sequence, or their masked sum."
+    )
+
+
+def _without_nan_padding(target: Array, mask: Array) -> Array:
+    if target.shape[: mask.ndim] != mask.shape or not jnp.issubdtype(target.dtype, jnp.floating):
+        return target
+    return jnp.where(jnp.isfinite(target), target, zero_padding(mask, target))
+
+
+def _bare(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def _shapes(arrays: list[Array]) -> str:
+    return ", ".join(str(list(array.shape)) for array in arrays) or "(none)"

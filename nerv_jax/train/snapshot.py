@@ -1,0 +1,94 @@
+"""A `TrainState` as arrays and JSON, and back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nerv_jax.errors import FormatError, UsageError
+from nerv_jax.formats.run_folder import STATE_PREFIX
+from nerv_jax.graph.execution import Carry
+from nerv_jax.params.placement import DEVICE
+from nerv_jax.params.repo import ParamRepo, adopt
+from nerv_jax.train.dispatch import diverged
+from nerv_jax.train.state import Average, History, Position, Report, TrainState
+
+_VERSION = 1
+
+
+def on_host(params: ParamRepo) -> ParamRepo:
+    """A copy that later steps cannot change. What is not finite is never saved."""
+    copy = adopt({id: np.array(value) for id, value in params.items()}, params.metadata)
+    for id, value in copy.items():
+        if not np.isfinite(value).all():
+            raise diverged(f"The parameter {id!r} stopped being finite.")
+    return copy
+
+
+def take(state: TrainState) -> tuple[ParamRepo, dict[str, Any]]:
+    """The parameters under their own ids, with the other arrays; and what is no array."""
+    parts = _parts(state, state.carry, state.average)
+    others = {
+        f"{STATE_PREFIX}{part}/{number}": np.array(leaf)
+        for part, tree in parts.items()
+        for number, leaf in enumerate(jax.tree.leaves(tree))
+    }
+    extra = {
+        "version": _VERSION,
+        "key": str(jax.random.key_impl(state.key)),
+        "history": [dataclasses.asdict(report) for report in state.history],
+        "position": state.position._asdict(),
+        "drawn": state.drawn,
+    }
+    return ParamRepo.merge([on_host(state.params), adopt(others)]), extra
+
+
+def restore(
+    arrays: ParamRepo, extra: Mapping[str, Any], like: TrainState, carry: Carry
+) -> TrainState:
+    """The saved state. `like` and `carry` give the structures, which are not stored."""
+    if extra["version"] > _VERSION:
+        raise FormatError(f"its training state has version {extra['version']}. Upgrade nerv-jax.")
+    saved = {id: value.shape for id, value in arrays.items() if not id.startswith(STATE_PREFIX)}
+    if saved != {id: value.shape for id, value in like.params.items()}:
+        raise UsageError("it holds the parameters of another model.")
+
+    def rebuilt(part: str, template: Any) -> Any:
+        prefix = f"{STATE_PREFIX}{part}/"
+        count = sum(id.startswith(prefix) for id in arrays)
+        if not count and part in ("carry", "average"):
+            return None
+        leaves = [jnp.asarray(arrays[f"{prefix}{number}"]) for number in range(count)]
+        wanted, structure = jax.tree.flatten(template)
+        skip = int(part == "carry")  # its batch axis follows the number of devices
+        if [np.shape(x)[skip:] for x in leaves] != [np.shape(x)[skip:] for x in wanted]:
+            raise UsageError(f"its {part} state is that of another {part}.")
+        return jax.tree.unflatten(structure, leaves)
+
+    templates = _parts(like, carry, Average(like.params, like.step))
+    parts = {part: rebuilt(part, template) for part, template in templates.items()}
+    sums = tuple(map(tuple, extra["position"]["sums"]))
+    return TrainState(
+        arrays.select(list(saved)).to(DEVICE),
+        parts["optimiser"],
+        jax.random.wrap_key_data(parts["key"], impl=extra["key"]),
+        parts["step"],
+        parts["carry"],
+        parts["average"],
+        History(Report(**report) for report in extra["history"]),
+        Position(**{**extra["position"], "sums": sums}),
+        tuple(extra["drawn"]),
+    )
+
+
+def _parts(state: TrainState, carry: Carry | None, average: Average | None) -> dict[str, Any]:
+    return {
+        "optimiser": state.opt_state,
+        "key": jax.random.key_data(state.key),
+        "step": state.step,
+        "carry": carry,
+        "average": average,
+    }

@@ -1,0 +1,123 @@
+"""From text files and a recipe to a run folder that holds a language model."""
+
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import jax
+
+from nerv_jax.config.recipe import find_config
+from nerv_jax.config.views import TrainerConfig
+from nerv_jax.data import vocabulary as vocabularies
+from nerv_jax.data.batch import Batches
+from nerv_jax.data.corpus import Corpus
+from nerv_jax.data.packing import pack_sequences
+from nerv_jax.data.stream import chunk_stream
+from nerv_jax.data.vocabulary import Vocabulary
+from nerv_jax.errors import DataError, UsageError
+from nerv_jax.files.paths import PathLike, existing
+from nerv_jax.files.text import read_lines
+from nerv_jax.formats import run_folder as layout
+from nerv_jax.train.fit import Stopping, fit
+from nerv_jax.train.run_folder import CACHE, RunFolder, open_run
+from nerv_jax.train.state import History, Report, TrainState
+from nerv_jax.train.trainer import Trainer
+
+_LOG = logging.getLogger("nerv_jax")
+_EVALUATION_FRAMES = 1024
+_EVALUATION_SLOTS = 16
+
+# The key in a model's metadata that says whether it was trained on independent sentences.
+INDEPENDENT = "independent_sentences"
+
+
+def train_language_model(
+    train: PathLike,
+    valid: PathLike | None = None,
+    *,
+    out: PathLike,
+    config: TrainerConfig | PathLike | None = None,
+    settings: Iterable[str] = (),
+    resume: bool = False,
+    callback: Callable[[TrainState, Report], object] | None = None,
+) -> History:
+    """Train on a text file with one sentence a line, and keep the run in the folder `out`.
+
+    `config` is a `TrainerConfig`, its file, or a recipe's name; by default the recipe "default",
+    or the run's own when resuming. `settings` are `KEY=VALUE` changes to it. What it finds in the
+    text goes to the logger "nerv_jax".
+    """
+    for path in filter(None, (train, valid)):
+        existing(path)
+    stored = Path(out).expanduser() / layout.CONFIG
+    if not isinstance(config, TrainerConfig):
+        config = config or (stored if resume and stored.exists() else "default")
+        config = TrainerConfig.from_file(find_config(config))
+    config = config.override(settings)
+    stopping = Stopping(config.run.epochs, config.run.patience or None, callback)
+    with open_run(out, resume=resume, tensorboard=config.run.tensorboard) as folder:
+        vocabulary = _vocabulary(config, train, folder)
+        train_data = _training_batches(config, _corpus(train, vocabulary, folder), train)
+        independent = config.text.independent_sentences
+        valid_data = None
+        if valid is not None:
+            corpus = _corpus(valid, vocabulary, folder)
+            valid_data = evaluation_batches(corpus, independent, config.run.eval_batch_size)
+        trainer = Trainer.from_config(config, len(vocabulary))
+        state = trainer.init(jax.random.key(config.seed))
+        _LOG.info(f"model: {sum(value.size for value in state.params.values()):,} parameters")
+        folder.model_metadata = {INDEPENDENT: independent}
+        folder.files = {
+            layout.CONFIG: config.replace(format_version=config.format_version).to_toml().encode(),
+            vocabularies.FILE_NAME: vocabulary.to_json(),
+        }
+        minutes = config.run.checkpoint_minutes
+        return fit(trainer, state, train_data, valid_data, stopping, folder, minutes)[1]
+
+
+def evaluation_batches(corpus: Corpus, independent: bool, slots: int = 0) -> Batches:
+    """Every token of `corpus`. A stream is by default one slot, so that no context is lost."""
+    slots = min(slots or (_EVALUATION_SLOTS if independent else 1), corpus.size)
+    steps = min(max(_EVALUATION_FRAMES // slots, 16), 256)
+    if independent:
+        return pack_sequences(corpus, slots, steps)
+    return chunk_stream(corpus.tokens, slots, steps)
+
+
+def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vocabulary:
+    text = config.text
+    if text.vocabulary_file:
+        vocabulary = Vocabulary.load(text.vocabulary_file, text.unit)
+    else:
+        vocabulary = Vocabulary.build(
+            read_lines(train), text.unit, max_words=text.max_words or None, min_count=text.min_count
+        )
+    if folder.has_checkpoint and vocabulary != (own := Vocabulary.load(folder.path)):
+        raise UsageError(
+            f"Cannot resume {folder.path}: it has {own}, but this text and these settings give "
+            f"another, {vocabulary}. Use the run's own text and settings, or keep its vocabulary "
+            f"with text.vocabulary_file={folder.path / vocabularies.FILE_NAME}."
+        )
+    _LOG.info(f"vocabulary: {len(vocabulary):,} {vocabulary.unit}s")
+    return vocabulary
+
+
+def _corpus(path: PathLike, vocabulary: Vocabulary, folder: RunFolder) -> Corpus:
+    cache = folder.path / CACHE / f"process-{jax.process_index()}"
+    corpus = Corpus.read(path, vocabulary, cache=cache)
+    unknown = f"{corpus.unknown / corpus.size:.2%} unknown (read as {vocabularies.UNKNOWN})"
+    _LOG.info(f"{path}: {corpus.size:,} tokens, {unknown}")
+    return corpus
+
+
+def _training_batches(config: TrainerConfig, corpus: Corpus, path: PathLike) -> Batches:
+    options = config.optimization_config
+    sizes = options.batch_size, options.chunk_size
+    if corpus.size < options.batch_size:
+        raise DataError(
+            f"{path} is too short for one batch: it has {corpus.size} tokens, and batch_size is "
+            f"{options.batch_size}. Use more text, or set a smaller batch_size."
+        )
+    if config.text.independent_sentences:
+        return pack_sequences(corpus, *sizes, shuffle=True, seed=config.seed)
+    return chunk_stream(corpus.tokens, *sizes, jitter=options.chunk_jitter, seed=config.seed)

@@ -1,0 +1,300 @@
+"""`Trainer`: a network, an optimiser, and the loops around them."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from nerv_jax.data.batch import Batch, as_batch
+from nerv_jax.errors import UsageError, check_choice
+from nerv_jax.files.paths import PathLike
+from nerv_jax.graph import checks
+from nerv_jax.graph.model import Model
+from nerv_jax.graph.network import Network
+from nerv_jax.kernels.tuning import Tuning, on_gpu
+from nerv_jax.layers.base import Context
+from nerv_jax.optim.rule import as_rule
+from nerv_jax.optim.schedule import EpochSchedule
+from nerv_jax.params.ids import Patterns, match_ids
+from nerv_jax.params.repo import ParamRepo
+from nerv_jax.train.devices import Devices
+from nerv_jax.train.dispatch import Tally, diverged
+from nerv_jax.train.objective import LOSS, Feedstock, Measure, Objective, Sums
+from nerv_jax.train.passes import Pass, batch_mark, fitted_carry, only_carry, slots_of
+from nerv_jax.train.state import Average, Evaluation, History, Position, Report, TrainState
+from nerv_jax.train.update import Fixed, Moving, Update
+
+if TYPE_CHECKING:
+    from nerv_jax.config.views import TrainerConfig
+
+# Called between dispatches with a function that gives the state in mid-epoch.
+Watcher = Callable[[Callable[[], TrainState]], None]
+
+
+class Trainer:
+    """Trains in chunks: state is carried from one to the next, and gradients stop at their edge.
+
+    Args:
+        optimizer: one of `nj.optim`, or any Optax optimiser.
+        loss: `(outputs, targets, mask)` to a value a frame `[time, batch]`, a value a sequence
+            `[batch]`, or their masked sum. By default the network's outputs are the loss.
+        metrics: name to a function of the same form, reported as its mean.
+        outputs: the ports that those functions see. By default the network's outputs, with the
+            prediction in place of a loss layer. One output or target is passed bare.
+        frozen: ids or globs of parameters that must not move.
+        reduction: the gradient is of the loss's "sum", or of its mean over "batch" slots (the
+            default, unless the optimiser has its own) or over "tokens".
+        clip_errors: the limit on each element of the summed loss's errors that flow back in time.
+        schedule: changes the learning rate between epochs.
+        tuning: overrides the choice of kernels for training steps. Their products are in
+            bfloat16 on a GPU and float32 elsewhere; evaluation is always in float32.
+        data_parallel: divide the batch among all devices, of all processes.
+        progress: show progress bars on stderr.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        optimizer: optax.GradientTransformation,
+        *,
+        loss: Measure | None = None,
+        metrics: Mapping[str, Measure] | None = None,
+        outputs: Sequence[str] | None = None,
+        frozen: Patterns = (),
+        reduction: str | None = None,
+        clip_errors: float | None = None,
+        schedule: EpochSchedule | None = None,
+        tuning: Tuning | None = None,
+        data_parallel: bool = False,
+        progress: bool = True,
+    ) -> None:
+        self.network = network
+        self._rule = as_rule(optimizer)
+        self._schedule = schedule or EpochSchedule()
+        self._objective = Objective(network, loss, metrics or {}, outputs)
+        self._devices = Devices(data_parallel)
+        reduction = reduction or self._rule.reduction or "batch"
+        check_choice("reduction", reduction, ("sum", "batch", "tokens"))
+        if clip_errors is not None and not clip_errors > 0:
+            raise UsageError(f"clip_errors must be above 0, or None, not {clip_errors}.")
+        tuning = tuning or Tuning()
+        precision = tuning.precision or ("bfloat16" if on_gpu() else "float32")
+        specs = network.wiring.params
+        static = [id for id, spec in specs.items() if not spec.trainable]
+        self._update = Update(
+            self._objective,
+            self._rule,
+            frozenset(match_ids(frozen, specs, "the network") + static),
+            reduction,
+            clip_errors,
+            dataclasses.replace(tuning, precision=precision),
+        )
+        self._one_step = jax.jit(self._update, out_shardings=self._devices.everywhere)
+        self._training = Pass(self._update, self._objective, self._devices, progress)
+        self._evaluation = Pass(self._evaluate_batch, self._objective, self._devices, progress)
+
+    @classmethod
+    def from_config(
+        cls, config: "TrainerConfig", vocab_size: int | None = None, **options: Any
+    ) -> "Trainer":
+        """The trainer that a config describes; `options` are further arguments of `Trainer`."""
+        from nerv_jax.config.recipe import trainer_options
+
+        network = config.model_config.build(vocab_size)
+        optimizer = config.optimization_config.build()
+        return cls(network, optimizer, **trainer_options(config) | options)
+
+    def init(self, key: Array, params: Mapping[str, Array] | None = None) -> TrainState:
+        """A state with `params`, and the other parameters drawn; `state.drawn` lists those."""
+        draw_key, dropout_key = jax.random.split(key)
+        whole = self.network.init(draw_key, params)
+        masters = whole.replace(self._checked(whole))
+        drawn = tuple(id for id in whole if id not in (params or {}))
+        step = jnp.zeros((), jnp.int32)
+        return TrainState(masters, self._rule.init(masters), dropout_key, step, drawn=drawn)
+
+    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
+        """One update; gives the new state and the batch's mean loss, without waiting for either.
+
+        `epoch` is faster, as it sends many batches at once and updates parameters in place.
+        """
+        data = self._objective.prepare(as_batch(batch))
+        slots = self._devices.slots_for(len(data.chunk.present))
+        moving, fixed = self._parts(state)
+        if state.carry is None or slots_of(state.carry) != slots:
+            moving = moving._replace(carry=fitted_carry(self._objective, state.carry, slots))
+            if self._devices.everywhere:
+                moving, fixed = self._devices.private_copy((moving, fixed))
+        data = self._devices.spread(self.network.wiring, data, lead=0)
+        moving, sums = self._one_step(moving, fixed, data)
+        state = dataclasses.replace(_moved(state, moving), key=fixed.key)
+        return state, sums[LOSS][0] / jnp.maximum(sums[LOSS][1], 1)
+
+    def epoch(
+        self, state: TrainState, train: Iterable[Batch], valid: Iterable[Batch] | None = None
+    ) -> tuple[TrainState, Report]:
+        """One pass over `train`, any iterable of batches, and then over `valid` if it is given."""
+        return self._epoch(state, train, valid, None)
+
+    def evaluate(self, params: Mapping[str, Array], data: Iterable[Batch]) -> Evaluation:
+        """The loss and metrics over every real frame of `data`, in float32, without dropout."""
+        fixed = self._checked(params)
+        if self._devices.everywhere:
+            fixed = self._devices.private_copy(fixed)
+        tally = Tally(0, (), None)
+        self._evaluation.run(only_carry(), fixed, data, tally, "evaluation")
+        metrics = tally.means()
+        return Evaluation(metrics.pop(LOSS), tally.count, metrics)
+
+    def fit(
+        self,
+        state: TrainState,
+        train: Iterable[Batch],
+        valid: Iterable[Batch] | None = None,
+        *,
+        epochs: int,
+        run: PathLike | None = None,
+        callback: Callable[[TrainState, Report], object] | None = None,
+        patience: int | None = None,
+        resume: bool = False,
+        checkpoint_minutes: float = 10.0,
+        tensorboard: bool = False,
+    ) -> tuple[TrainState, History]:
+        """Train until `state.epoch` is `epochs`; gives the last state and all reports.
+
+        Args:
+            run: a new folder for checkpoints, metrics and curves; `load_model(run)` gives the
+                best epoch. Ctrl-C and SIGTERM save before they stop.
+            callback: gets the state and report after each epoch, and returns True to stop.
+            patience: stop after this many epochs without a better validation loss.
+            resume: go on from the last checkpoint in `run`, if there is one, and not `state`.
+            checkpoint_minutes: the time between checkpoints within an epoch.
+            tensorboard: also log to `run/tensorboard` (needs the extra `tensorboard`).
+        """
+        from nerv_jax.train.fit import Stopping, fit
+        from nerv_jax.train.run_folder import open_run
+
+        stopping = Stopping(epochs, patience, callback)
+        if run is None:
+            if resume or tensorboard:
+                raise UsageError("resume and tensorboard need a run folder. Give run=.")
+            return fit(self, state, train, valid, stopping)
+        with open_run(run, resume=resume, tensorboard=tensorboard) as folder:
+            return fit(self, state, train, valid, stopping, folder, checkpoint_minutes)
+
+    def model(self, state: TrainState) -> Model:
+        """The model that validation sees: with averaged weights, if they are being averaged."""
+        params = state.average.params if state.average else state.params
+        if self._rule.averaged and not state.average:
+            params = self._rule.averaged(state.opt_state, params)
+        return Model(self.network, _like(state.params, params))
+
+    def describe(self, chunk_size: int = 35) -> str:
+        """The schedule of a training step, and the kernels chosen for this device and chunk."""
+        from nerv_jax.train.description import describe
+
+        return describe(self._update, chunk_size, self._devices.count)
+
+    def _epoch(
+        self,
+        state: TrainState,
+        train: Iterable[Batch],
+        valid: Iterable[Batch] | None,
+        watcher: Watcher | None,
+    ) -> tuple[TrainState, Report]:
+        position, label = state.position, f"epoch {state.epoch + 1}"
+        started = time.perf_counter() - position.seconds
+        tally = Tally(position.batches, position.sums, label)
+        moving, fixed = self._parts(state)
+        if not position.batches:
+            moving = moving._replace(carry=None)
+        moving, fixed = self._devices.private_copy((moving, fixed))
+
+        def snapshot(moving: Moving, last: Feedstock) -> TrainState:
+            tally.settle()
+            here = Position(
+                tally.batches, batch_mark(last), time.perf_counter() - started, tally.sums
+            )
+            return dataclasses.replace(_moved(state, moving), position=here)
+
+        def after_call(moving: Moving, last: Feedstock) -> None:
+            if watcher:
+                watcher(functools.partial(snapshot, moving, last))
+
+        moving = self._training.run(
+            moving, fixed, train, tally, label,
+            epoch=state.epoch, position=position, after_call=after_call,
+        )  # fmt: skip
+        speed = tally.count / (time.perf_counter() - started)
+        return self._finish(_moved(state, moving._replace(carry=None)), tally, speed, valid)
+
+    def _finish(
+        self, state: TrainState, tally: Tally, speed: float, valid: Iterable[Batch] | None
+    ) -> tuple[TrainState, Report]:
+        rate = self._rule.learning_rate and float(self._rule.learning_rate(state.opt_state))
+        if self._rule.end_epoch:
+            opt_state, params = self._rule.end_epoch(state.opt_state, state.params)
+            kept = state.params.map(
+                lambda id, old: old if id in self._update.frozen else params[id]
+            )
+            state = dataclasses.replace(state, opt_state=opt_state, params=kept)
+        if not _all_finite(state.params):
+            raise diverged(f"The parameters stopped being finite in epoch {state.epoch + 1}.")
+        result = None if valid is None else self.evaluate(self.model(state).params, valid)
+        if result and not jnp.isfinite(result.loss):
+            raise diverged(f"The validation loss is {result.loss} after epoch {state.epoch + 1}.")
+        metrics = tally.means()
+        report = Report(
+            state.epoch + 1,
+            metrics.pop(LOSS),
+            result.loss if result else None,
+            None if rate is None else rate * self._rate_scale(state),
+            speed,
+            metrics,
+            result.metrics if result else {},
+        )
+        history = History([*state.history, report])
+        average = state.average
+        if average is None and self._schedule.starts_averaging(history.valid_losses):
+            average = Average(state.params, jnp.zeros((), jnp.int32))
+        return dataclasses.replace(
+            state, history=history, position=Position(), average=average
+        ), report
+
+    def _parts(self, state: TrainState) -> tuple[Moving, Fixed]:
+        moving = Moving(state.params, state.opt_state, state.step, state.carry, state.average)
+        return moving, Fixed(state.key, self._rate_scale(state), state.epoch)
+
+    def _rate_scale(self, state: TrainState) -> float:
+        return float(self._schedule.rate_scale(state.epoch, state.history.valid_losses))
+
+    def _checked(self, params: Mapping[str, Array]) -> dict[str, Array]:
+        return checks.needed_params(self.network.wiring, list(self.network.layers), params)
+
+    def _evaluate_batch(self, moving: Moving, params: Any, data: Feedstock) -> tuple[Moving, Sums]:
+        tuning = dataclasses.replace(self._update.tuning, precision="float32")
+        with tuning.products():
+            _, (sums, carry) = self._objective(params, data, moving.carry, Context(tuning))
+        return moving._replace(carry=carry), sums
+
+
+def _moved(state: TrainState, moving: Moving) -> TrainState:
+    return dataclasses.replace(
+        state, **moving._replace(params=_like(state.params, moving.params))._asdict()
+    )
+
+
+def _like(original: ParamRepo, params: ParamRepo) -> ParamRepo:
+    """`params` with the metadata of `original`; `jit` returns that of its first call."""
+    return original.map(lambda id, _: params[id])
+
+
+@jax.jit
+def _all_finite(params: ParamRepo) -> Array:
+    return jnp.all(jnp.array([jnp.isfinite(value).all() for value in params.values()]))
