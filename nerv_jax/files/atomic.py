@@ -1,11 +1,14 @@
 """Writes that leave either the old file or the new one, whenever they are interrupted."""
 
 import ctypes
+import glob
 import os
+import platform
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nerv_jax.errors import TargetExistsError
@@ -24,17 +27,20 @@ def atomic_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
     target = Path(path).expanduser().resolve()
     recover(target)
     _refuse_existing(target, overwrite)
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.draft")
+    stem = f".{target.name[:50]}.{zlib.crc32(platform.node().encode()):08x}"
+    draft = target.with_name(f"{stem}.{os.getpid()}.{secrets.token_hex(4)}.draft")
     try:
         with os_errors(path, "write"):
             target.parent.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(target.parent, stem)
             yield draft
             _sync_tree(draft)
             _refuse_existing(target, overwrite)
             _publish(draft, target)
             _sync(target.parent)
     finally:
-        _remove(draft)
+        for leftover in draft.parent.glob(f"{glob.escape(draft.name)}*"):  # Orbax adds a suffix
+            _remove(leftover)
 
 
 def write_bytes(path: PathLike, data: bytes, *, overwrite: bool) -> None:
@@ -54,6 +60,18 @@ def remove_drafts(folder: Path) -> None:
     """Delete what killed writes left in `folder`. Only for a folder that nobody else writes."""
     for draft in folder.glob(".*.draft*"):
         _remove(draft)
+
+
+def _remove_abandoned(folder: Path, stem: str) -> None:
+    """Delete the drafts of this target that processes of this machine left when they died."""
+    for draft in folder.glob(f"{glob.escape(stem)}.*.draft*") if os.name == "posix" else ():
+        try:
+            os.kill(int(draft.name.removeprefix(stem).split(".")[1]), 0)  # only asks if it lives
+        except ProcessLookupError:
+            with suppress(OSError):
+                _remove(draft)
+        except (PermissionError, ValueError, OverflowError):
+            continue
 
 
 def _refuse_existing(target: Path, overwrite: bool) -> None:

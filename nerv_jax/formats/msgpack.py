@@ -203,7 +203,7 @@ def _objection(id: str, entry: Entry) -> str | None:
 
 def _recognise(path: Path, head: bytes) -> bool:
     if len(head) < 2 or head[3:8] == bytes(5):  # the latter is a 64-bit length, as in other formats
-        return head == b"\x80"
+        return head == b"\x80" and path.suffix in ("", ".msgpack")
     if head[0] not in _MAPS and not 0x81 <= head[0] <= 0x8F:
         return False
     key = head[1 + _MAPS.get(head[0], 0) :][:1]

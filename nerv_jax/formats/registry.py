@@ -69,6 +69,15 @@ _LINES = {
 }
 # Whoever types one of these does not expect an Orbax folder.
 _FOREIGN_SUFFIXES = {".gz", ".h5", ".json", ".keras", ".npy", ".onnx", ".pkl", ".txt", ".zip"}
+_LOOKALIKES = {
+    (b"version https://git-lfs",): "a Git LFS pointer, not the model. Run `git lfs pull`",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page, not the model. Download it again",
+    (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"): (
+        "a pickle, which is never loaded, or a PyTorch file cut short. Save the arrays as .npz"
+    ),
+    (b"\x93NUMPY",): "a single array without an id. Read it with np.load",
+    (b"\x1f\x8b",): "packed with gzip. Unpack it first",
+}
 _HEAD_BYTES = 4096
 
 
@@ -86,11 +95,15 @@ def identify(path: PathLike) -> tuple[Path, str]:
         found = existing(path)
         if name := _recognised(found):
             return found, name
-        is_empty = found.is_file() and not found.stat().st_size
-    what = "it is empty" if is_empty else "its content is in no format that is known here"
+        head = _head(found)
+    if found.is_file() and not head:
+        raise FormatError(f"{found} is empty. Copy or write it again.")
+    for signs, what in _LOOKALIKES.items():
+        if head.startswith(signs):
+            raise FormatError(f"{found} is {what}.")
     raise FormatError(
-        f"{found}: {what}. If it was cut short or damaged, copy it again. The formats are "
-        f"{', '.join(_LINES)}."
+        f"{found}: its content is in no format that is known here. If it was cut short or "
+        f"damaged, copy it again. The formats are {', '.join(_LINES)}."
     )
 
 
@@ -169,13 +182,17 @@ def _is_checkpoint(folder: Path) -> bool:
     return name == "paddle" or (name == "orbax" and (folder / "_METADATA").is_file())
 
 
-def _recognised(path: Path) -> str | None:
-    head = b""
-    if path.is_file():
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
-    elif not path.is_dir():
+def _head(path: Path) -> bytes:
+    if path.is_dir():
+        return b""
+    if not path.is_file():
         raise FormatError(f"{path} is a pipe or a device. Save it to a file first.")
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _recognised(path: Path) -> str | None:
+    head = _head(path)
     for name, line in _LINES.items():
         if find_spec(f"nerv_jax.formats.{line.module}") is None:
             continue

@@ -49,10 +49,11 @@ def open_arrays(folder: Path) -> Arrays:
     roots = trees(folder)
     if not roots:
         raise damaged(folder, f"it has no {TREE_FILE}, which lists the arrays")
+    structures = {root: store.structure(root) for root in roots.values()}
     found = (
         (prefix + "/".join(keys), (root, keys, leaf))
         for prefix, root in roots.items()
-        for keys, leaf in store.leaves(root).items()
+        for keys, leaf in store.leaves(structures[root]).items()
     )
     leaves = unique_ids(folder, found)
     with reading(folder, TypeError):
@@ -71,7 +72,8 @@ def open_arrays(folder: Path) -> Arrays:
         values: dict[str, np.ndarray] = {}
         for root in roots.values():
             here = {id: leaves[id][1] for id in ids if leaves[id][0] == root}
-            values.update(zip(here, store.restore(root, list(here.values())), strict=True))
+            arrays = store.restore(root, list(here.values()), structures[root])
+            values.update(zip(here, arrays, strict=True))
         return [native(values[id]) for id in ids]
 
     return Arrays(entries, read)

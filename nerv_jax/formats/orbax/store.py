@@ -1,5 +1,7 @@
 """The only calls into Orbax, which is slow to import: arrays out, and arrays back on the host."""
 
+import asyncio
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -53,6 +55,20 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
             commit.result()
 
 
+class _PatientHandler(ocp.type_handlers.NumpyHandler):
+    """Lets every read end before one's error is raised; else the rest report to a closed loop."""
+
+    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[np.ndarray]:
+        read = super().deserialize
+        reads = (read([info], [arg]) for info, arg in zip(infos, args, strict=True))
+        arrays: list[np.ndarray] = []
+        for result in await asyncio.gather(*reads, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            arrays += result
+        return arrays
+
+
 def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
     """Write a flat tree of non-empty arrays at a new absolute path, from this process alone."""
     if jax.process_index():
@@ -70,7 +86,11 @@ def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
     )
     tree = {key: _Pending(key) for key in arrays.entries}
     try:
-        with _ONE_SAVE, ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
+        with (
+            _ONE_SAVE,
+            _without_tracebacks(),
+            ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer,
+        ):
             checkpointer.save(folder, ocp.args.PyTreeSave(tree), custom_metadata=custom_metadata)
     except NervError:
         raise
@@ -78,35 +98,40 @@ def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
         raise OSError(_first_clause(error)) from error
 
 
-def leaves(folder: Path) -> dict[KeyPath, Any]:
-    """Orbax's description of each leaf; arrays and numbers have a shape and a dtype."""
+def structure(folder: Path) -> Any:
+    """The saved tree with Orbax's description of each leaf; arrays have a shape and a dtype."""
     with _reading(folder) as checkpointer:
-        tree = checkpointer.metadata(folder.resolve()).item_metadata.tree
-    return _flat(tree)
+        return checkpointer.metadata(folder.resolve()).item_metadata.tree
 
 
-def restore(folder: Path, paths: Sequence[KeyPath]) -> list[np.ndarray]:
-    """The leaves at `paths` as NumPy arrays, whatever devices they were saved from."""
+def leaves(tree: Any) -> dict[KeyPath, Any]:
+    """The leaves of a tree, each under its keys as text."""
+    return {_key_path(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
+
+
+def restore(folder: Path, paths: Sequence[KeyPath], tree: Any = None) -> list[np.ndarray]:
+    """The leaves at `paths` as NumPy arrays, whatever devices they were saved from.
+
+    `tree` is the result of `structure`, which a flat dict does without.
+    """
     if not paths:
         return []
-    wanted: dict[Any, Any] = {}
-    for *parents, last in paths:
-        node = wanted
-        for key in parents:
-            node = node.setdefault(key, {})
-        node[last] = ocp.RestoreArgs(restore_type=np.ndarray)
-    item = jax.tree.map(lambda _: 0, wanted)
-    args = ocp.args.PyTreeRestore(item=item, restore_args=wanted, partial_restore=True)
+    if tree is None:
+        item: Any = {key: 0 for (key,) in paths}
+    else:
+        wanted = set(paths)
+        item = jax.tree.map_with_path(
+            lambda path, _: 0 if _key_path(path) in wanted else ocp.PLACEHOLDER, tree
+        )
+    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
+    args = ocp.args.PyTreeRestore(item=item, restore_args=on_host, partial_restore=tree is None)
     with _reading(folder) as checkpointer:
-        found = _flat(checkpointer.restore(folder.resolve(), args=args))
-    return [np.asarray(found[path]) for path in paths]
+        found = leaves(checkpointer.restore(folder.resolve(), args=args))
+        return [np.asarray(found[path]) for path in paths]
 
 
-def _flat(tree: Any) -> dict[KeyPath, Any]:
-    return {
-        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
-        for path, leaf in jax.tree.flatten_with_path(tree)[0]
-    }
+def _key_path(path: Sequence[Any]) -> KeyPath:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _this_process() -> Any:
@@ -118,7 +143,18 @@ def _this_process() -> Any:
 @contextmanager
 def _reading(folder: Path) -> Iterator[Any]:
     options = _this_process()
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+    known = ocp.type_handlers.supported_types()
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _PatientHandler()),
+        *(
+            (kind, ocp.type_handlers.get_type_handler(kind))
+            for kind in known
+            if kind is not np.ndarray
+        ),
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=options, type_handler_registry=handlers
+    )
     try:
         with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
             yield checkpointer
@@ -127,6 +163,20 @@ def _reading(folder: Path) -> Iterator[Any]:
             f"{folder}: Orbax cannot read this checkpoint ({_first_clause(error)}). It is damaged "
             "or incomplete; copy the whole folder again."
         ) from error
+
+
+@contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """Orbax's writing threads log an error with its traceback, and then raise it here too."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and record.threadName == "np_type_handler")
+
+    logging.getLogger("absl").addFilter(is_news)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_news)
 
 
 def _first_clause(error: BaseException) -> str:

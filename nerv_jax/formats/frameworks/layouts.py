@@ -1,0 +1,209 @@
+"""How PyTorch and Flax lay out embeddings, linear layers, LSTMs and GRUs.
+
+Every gate order is ours already: i, f, g, o and r, z, n.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nerv_jax.errors import ParamError
+
+Weights = dict[str, np.ndarray]
+
+_CELL_OF_GATES = {4: "LSTM", 3: "GRU"}
+_TORCH_CELL = re.compile(r"(.*?)weight_ih((?:_l(\d+))?(_reverse)?)")
+
+
+@dataclass(frozen=True)
+class Module:
+    """One of their layers, or one direction of one level of a stack.
+
+    Attributes:
+        readings: by our kind of layer, its weights under our slots. A lone PyTorch `weight` has
+            two readings, as an embedding and as a linear layer.
+        stored: `(kind, our weights) -> their arrays by id`.
+        reverse: whether it runs backwards, or None if the weights do not tell.
+    """
+
+    path: str
+    ids: tuple[str, ...]
+    readings: Mapping[str, Weights]
+    stored: Callable[[str, Weights], Weights]
+    level: int = 0
+    reverse: bool | None = None
+    suffix: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}[{self.suffix[1:]}]" if self.suffix else self.path
+
+
+def find_modules(arrays: Mapping[str, np.ndarray]) -> list[Module]:
+    """The modules that the ids and shapes of `arrays` show."""
+    modules: list[Module] = []
+    used: set[str] = set()
+    for finder in (_torch_cells, _flax_cells, _plain_layers):
+        for module in finder(arrays):
+            if used.isdisjoint(module.ids):
+                modules.append(module)
+                used.update(module.ids)
+    return modules
+
+
+def torch_arrays(prefix: str, suffix: str, kind: str, weights: Weights) -> Weights:
+    """Our weights under the ids of a PyTorch module: `<prefix>weight_ih<suffix>` and so on."""
+    if kind in ("Embedding", "Affine"):
+        weight = weights["weight"].T if kind == "Affine" else weights["weight"]
+        return {prefix + slot: value for slot, value in (weights | {"weight": weight}).items()}
+    recurrent_bias = np.zeros_like(weights["bias"])
+    if kind == "GRU":
+        recurrent_bias[-len(weights["candidate_bias"]) :] = weights["candidate_bias"]
+    arrays = {
+        "weight_ih": weights["input_weight"].T,
+        "weight_hh": weights["recurrent_weight"].T,
+        "bias_ih": weights["bias"],
+        "bias_hh": recurrent_bias,
+    }
+    if "projection" in weights:
+        arrays["weight_hr"] = weights["projection"].T
+    return {prefix + name + suffix: value for name, value in arrays.items()}
+
+
+def _plain_layers(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+    for id, weight in arrays.items():
+        found = re.fullmatch(r"(|.*[./])(weight|kernel|embedding)", id)
+        if not found or weight.ndim != 2:
+            continue
+        prefix, name = found.groups()
+        has_bias = name != "embedding" and f"{prefix}bias" in arrays
+        bias = {"bias": arrays[f"{prefix}bias"]} if has_bias else {}
+        readings = {}
+        if name != "embedding":
+            readings["Affine"] = {"weight": weight.T if name == "weight" else weight, **bias}
+        if name != "kernel" and not has_bias:
+            readings["Embedding"] = {"weight": weight}
+        stored = partial(torch_arrays, prefix, "") if name == "weight" else partial(_flax_plain, id)
+        yield Module(prefix[:-1], (id, *(prefix + slot for slot in bias)), readings, stored)
+
+
+def _flax_plain(id: str, kind: str, weights: Weights) -> Weights:
+    ids = {"weight": id, "bias": id.removesuffix("kernel") + "bias"}
+    return {ids[slot]: value for slot, value in weights.items()}
+
+
+def _torch_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+    for found in filter(None, map(_TORCH_CELL.fullmatch, arrays)):
+        prefix, suffix, level, reverse = found.groups()
+        names = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
+        own = {name: arrays[id] for name in names if (id := prefix + name + suffix) in arrays}
+        if "weight_hh" not in own or any(own[n].ndim != 2 for n in names[:3] if n in own):
+            continue
+        biases = own.get("bias_ih"), own.get("bias_hh")
+        projection = own["weight_hr"].T if "weight_hr" in own else None
+        if readings := _cell(own["weight_ih"].T, own["weight_hh"].T, *biases, projection):
+            ids = tuple(prefix + name + suffix for name in own)
+            stored = partial(torch_arrays, prefix, suffix)
+            # A module of one direction may still be run backwards, by flipping its input.
+            is_pair = f"{prefix}weight_ih_l{level}_reverse" in arrays
+            direction = bool(reverse) if is_pair else None
+            yield Module(prefix[:-1], ids, readings, stored, int(level or 0), direction, suffix)
+
+
+def _flax_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+    """Cells with a dense layer a gate (`ii`, `hf`, ...), or two in all (`dense_i`, `dense_h`)."""
+    for id in arrays:
+        found = re.fullmatch(r"(|.*/)(ii|ir|dense_i)/kernel", id)
+        if not found:
+            continue
+        prefix = found[1]
+        gates = {"ii": "ifgo", "ir": "rzn"}.get(found[2])
+        sides = [
+            [f"{prefix}{side}{gate}" for gate in gates] if gates else [f"{prefix}dense_{side}"]
+            for side in "ih"
+        ]
+        sides[0] = [f"{path}_" if f"{path}_/kernel" in arrays else path for path in sides[0]]
+        kernels = [arrays.get(f"{path}/kernel") for side in sides for path in side]
+        if any(kernel is None or kernel.ndim != 2 for kernel in kernels):
+            continue
+        try:
+            (input_weight, input_bias), (weight, bias) = (_joined(arrays, side) for side in sides)
+        except ValueError:  # the names are those of a cell, but the shapes are not
+            continue
+        if readings := _cell(input_weight, weight, input_bias, bias, None):
+            wanted = (f"{p}/{name}" for side in sides for p in side for name in ("kernel", "bias"))
+            ids = tuple(id for id in wanted if id in arrays)
+            way = re.search(r"(for|back)ward_rnn/", prefix)
+            stored = partial(_flax_cell_arrays, sides, ids)
+            yield Module(
+                prefix[:-1], ids, readings, stored, reverse=way[1] == "back" if way else None
+            )
+
+
+def _joined(arrays: Mapping[str, np.ndarray], paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    kernels = [arrays[f"{path}/kernel"] for path in paths]
+    biases = [
+        arrays.get(f"{path}/bias", np.zeros(kernel.shape[1], kernel.dtype))
+        for path, kernel in zip(paths, kernels, strict=True)
+    ]
+    return np.concatenate(kernels, axis=1), np.concatenate(biases)
+
+
+def _flax_cell_arrays(
+    sides: list[list[str]], ids: tuple[str, ...], kind: str, weights: Weights
+) -> Weights:
+    theirs = torch_arrays("", "", kind, weights)
+    biases = [theirs["bias_ih"], theirs["bias_hh"]]
+    if kind == "LSTM" and f"{sides[0][0]}/bias" not in ids:
+        biases.reverse()
+    arrays = {}
+    for paths, kernel, bias in zip(sides, ("weight_ih", "weight_hh"), biases, strict=True):
+        pieces = np.split(theirs[kernel].T, len(paths), axis=1), np.split(bias, len(paths))
+        for path, kernel_piece, bias_piece in zip(paths, *pieces, strict=True):
+            arrays |= {f"{path}/kernel": kernel_piece, f"{path}/bias": bias_piece}
+    return arrays
+
+
+def _cell(
+    input_weight: np.ndarray,
+    recurrent_weight: np.ndarray,
+    input_bias: Any,
+    recurrent_bias: Any,
+    projection: np.ndarray | None,
+) -> dict[str, Weights]:
+    """The reading of a cell with a bias on each product, as PyTorch has; none if it is no cell."""
+    hidden, width = (
+        len(recurrent_weight if projection is None else projection),
+        input_weight.shape[1],
+    )
+    kind = _CELL_OF_GATES.get(width // hidden) if hidden and not width % hidden else None
+    # Two 16-bit biases are summed in float32, which is what our layers compute in.
+    zeros = np.zeros(width, np.float64 if input_weight.dtype == np.float64 else np.float32)
+    first, second = (
+        zeros if b is None else b.astype(zeros.dtype) for b in (input_bias, recurrent_bias)
+    )
+    if kind is None or not first.shape == second.shape == (width,):
+        return {}
+    weights = {"input_weight": input_weight, "recurrent_weight": recurrent_weight}
+    if kind == "GRU":  # the reset gate multiplies the candidate's recurrent bias, so it stays apart
+        weights["candidate_bias"] = second[-hidden:]
+        second = np.concatenate([second[:-hidden], zeros[-hidden:]])
+    if projection is not None:
+        weights["projection"] = projection
+    return {kind: weights | {"bias": first + second}}
+
+
+def checked_arrays(module: Module, kind: str, weights: Weights, layer: str) -> Weights:
+    """Our weights as the arrays of `module`, unless it has no place for one that is not zero."""
+    arrays = module.stored(kind, weights)
+    for id, value in arrays.items():
+        if id not in module.ids and value.any():
+            raise ParamError(
+                f"Cannot export layer {layer!r}: {module.name!r} has no {id!r}, and ours is not "
+                "zero. Export to a module that has this bias, such as linen's GRUCell for a GRU."
+            )
+    return {id: arrays[id] for id in module.ids}

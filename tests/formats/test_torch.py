@@ -1,0 +1,94 @@
+import os
+import zipfile
+
+import numpy as np
+import pytest
+
+import nerv_jax as nj
+from nerv_jax import errors
+from nerv_jax.params.dtypes import NUMBERS
+from tests.formats.checkpoint_support import bits, ramp
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize(("is_zip", "protocol"), [(True, 2), (True, 4), (False, 2)])
+def test_views_parameters_and_nesting_are_read(tmp_path, is_zip, protocol):
+    base, module = torch.tensor(ramp(4, 6)), torch.nn.BatchNorm1d(2)
+    views = {
+        "whole": base,
+        "turned": base.T,
+        "window": base[1:3, 2::2],
+        "element": base[2, 3],
+        "expanded": base[1].expand(3, 6),
+        "none": base[:0],
+        "parameter": torch.nn.Parameter(base),
+    }
+    saved = {"model": module.state_dict(), "list": [base[0]], "epoch": 3, **views}
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+    torch.save(saved, tmp_path / "x.pt", **options)
+    expected = views | {f"model/{k}": v for k, v in saved["model"].items()} | {"list/0": base[0]}
+    with pytest.warns(errors.NervWarning, match="skipped 'epoch'"):
+        repo = nj.load_params(tmp_path / "x.pt")
+    assert bits(repo) == bits({id: value.detach().numpy() for id, value in expected.items()})
+
+
+def test_every_type_is_read_and_goes_back_through_safetensors(tmp_path):
+    from safetensors.torch import load_file
+
+    tensors = {name: torch.tensor(ramp(2, 3) * 4).to(getattr(torch, name)).T for name in NUMBERS}
+    torch.save(tensors, tmp_path / "x.pt")
+    expected = {name: (ramp(2, 3) * 4).astype(dtype).T for name, dtype in NUMBERS.items()}
+    assert bits(nj.load_params(tmp_path / "x.pt")) == bits(expected)
+    nj.convert(tmp_path / "x.pt", tmp_path / "x.safetensors", exclude="complex*")
+    for name, tensor in load_file(tmp_path / "x.safetensors").items():
+        assert tensor.dtype == tensors[name].dtype
+        assert torch.equal(tensor.float(), tensors[name].float())
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        MakesAFolder,
+        lambda _: torch.nn.Linear(1, 1),
+        lambda _: np.ones(1),
+        lambda _: torch.tensor([1j]).conj(),
+    ],
+)
+def test_anything_but_tensors_and_containers_is_refused_and_not_run(tmp_path, make):
+    torch.save({"w": torch.ones(1), "other": make(tmp_path / "ran")}, tmp_path / "x.pt")
+    with pytest.raises(errors.FormatError, match="state_dict"):
+        nj.load_params(tmp_path / "x.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def rewritten(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, change(name.partition("/")[2], content))
+    return path
+
+
+def test_a_big_endian_file_is_read(tmp_path):
+    torch.save({"w": torch.tensor(ramp(3))}, tmp_path / "x.pt")
+    changes = {"byteorder": b"big", "data/0": ramp(3, dtype=">f4").tobytes()}
+    assert bits(nj.load_params(rewritten(tmp_path / "x.pt", changes.get))) == bits({"w": ramp(3)})
+
+
+def test_views_must_lie_in_their_storage(tmp_path):
+    torch.save({"w": torch.ones(3)}, tmp_path / "x.pt")
+    with pytest.raises(errors.FormatError, match=r"'w'.*outside"):
+        nj.load_params(rewritten(tmp_path / "x.pt", {"data/0": bytes(8)}.get))
+    torch.save({"w": torch.ones(1).expand(2**20, 2**20)}, tmp_path / "x.pt")
+    with pytest.raises(errors.FormatError, match="'w' claims"):
+        nj.load_params(tmp_path / "x.pt")
