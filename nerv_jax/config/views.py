@@ -14,12 +14,22 @@ if TYPE_CHECKING:
     import optax
 
     from nerv_jax.graph.network import Network
+    from nerv_jax.params.repo import ParamRepo
 
 
 class ParameterConfig(ConfigView):
     """One parameter of a Paddle model: its size, initial values and own training settings."""
 
     __slots__ = ()
+
+    @classmethod
+    def of(cls, params: "ParamRepo", id: str) -> Self:
+        """The config of one parameter of a loaded Paddle model, as in `of(model.params, id)`."""
+        if (fields := params.metadata[id].get("paddle")) is None:
+            raise MissingKeyError(
+                f"The parameter {id!r} came without a Paddle config. Load it with paddle_model."
+            )
+        return cls(**fields)
 
 
 class _ParametersByName(dict[str, ParameterConfig]):

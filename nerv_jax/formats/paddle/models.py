@@ -1,0 +1,85 @@
+"""A `Model` that keeps its Paddle config, so that it can be written back."""
+
+import base64
+import math
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nerv_jax.config.conversion import parse_any
+from nerv_jax.config.tables import to_table
+from nerv_jax.config.views import ModelConfig, TrainerConfig
+from nerv_jax.errors import ConfigError, FormatError, NervWarning, ParamError, listing
+from nerv_jax.formats.arrays import Arrays, Entry
+
+if TYPE_CHECKING:
+    from nerv_jax.graph.model import Model
+
+Config = TrainerConfig | ModelConfig
+KINDS = ("TrainerConfig", "ModelConfig")
+
+
+def model_config(config: Config) -> ModelConfig:
+    """The model's part of either kind of config."""
+    return config.model_config if isinstance(config, TrainerConfig) else config
+
+
+def parsed(data: bytes, source: str) -> Config:
+    """A binary config that does not say which of the two kinds it is."""
+    return parse_any("binary", data, source, KINDS)
+
+
+def assemble(config: Config, arrays: Arrays, source: Path | str) -> "Model":
+    """The network of `config` with those of `arrays` that it names, in its shapes."""
+    from nerv_jax.graph.model import Model
+
+    try:
+        network = model_config(config).build()
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}") from None
+    parameters = model_config(config).parameters
+    shapes = {id: network.param_shapes[id] for id in parameters}
+    fitted = fit(arrays, shapes, source)
+    entries = {
+        id: Entry(entry.shape, entry.dtype, {"paddle": to_table(parameters[id]._message)})
+        for id, entry in fitted.entries.items()
+    }
+    metadata = {"paddle": {"config": base64.b64encode(config.to_proto_string()).decode()}}
+    return Model(network, Arrays(entries, fitted.read).to_repo(), metadata)
+
+
+def fit(arrays: Arrays, shapes: dict[str, Any], source: Path | str) -> Arrays:
+    """The arrays named in `shapes`, in that order and those shapes."""
+    if missing := [id for id in shapes if id not in arrays.entries]:
+        raise ParamError(f"{source} lacks {listing(missing)}, which the config names.")
+    for id, shape in shapes.items():
+        entry = arrays.entries[id]
+        if entry.size != math.prod(shape):
+            raise ParamError(
+                f"{source}: the parameter {id!r} has {entry.size} values, but the config needs "
+                f"{math.prod(shape)}. Use the config that it was saved with."
+            )
+        if len(shape) == 2 and 1 not in shape and entry.shape == shape[::-1] != shape:
+            raise ParamError(f"{source}: {id!r} is {entry.shape}, not {shape}. Transpose it.")
+    return Arrays(
+        {id: Entry(shape, arrays.entries[id].dtype) for id, shape in shapes.items()},
+        lambda ids: [x.reshape(shapes[id]) for id, x in zip(ids, arrays.read(ids), strict=True)],
+    )
+
+
+def taken_apart(model: "Model") -> tuple[Config, Arrays]:
+    """The config that `model` came with, and its parameters in that config's order."""
+    if "paddle" not in model.metadata:
+        raise FormatError(
+            "the model has no Paddle config. Make it with paddle_model(config, params), or write "
+            "its parameters alone with save_params."
+        )
+    config = parsed(base64.b64decode(model.metadata["paddle"]["config"]), "The model's config")
+    with warnings.catch_warnings(action="ignore", category=NervWarning):  # given when it was read
+        network = model_config(config).build()
+    if network != model.network:
+        raise FormatError(
+            "the network is no longer that of its Paddle config. Write it as an Orbax folder."
+        )
+    shapes = {id: network.param_shapes[id] for id in model_config(config).parameters}
+    return config, fit(Arrays.of(model.params), shapes, "The model")
