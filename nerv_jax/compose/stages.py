@@ -1,0 +1,128 @@
+"""A stream of utterances through a model, in bounded memory and a few shapes.
+
+The frame-wise layers at the end of a network, where most of the work usually lies, run on blocks
+of frames that ignore the borders of utterances. What comes before them runs on padded batches.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from nerv_jax.compose.sequential import sequential
+from nerv_jax.graph import checks
+from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
+from nerv_jax.graph.model import Model
+from nerv_jax.graph.network import Network
+from nerv_jax.graph.padding import bucket_length
+from nerv_jax.kernels.tuning import Tuning, on_gpu
+from nerv_jax.layers.base import SequenceLayer
+
+Tag = TypeVar("Tag")
+Stream = Iterable[tuple[Tag, np.ndarray]]
+
+_WINDOW_FRAMES = 32768
+_MOST_SLOTS = 16
+_BATCH_FRAMES = 16384
+
+
+def feed_of(network: Network, port: str) -> Feed:
+    """What the port called `port` delivers."""
+    return network.plan([port], Tuning()).outputs[0]
+
+
+def split(network: Network, port: str) -> tuple[str | None, Network | None]:
+    """The network up to `port` in two: a port to run it to, and a chain of frame-wise layers.
+
+    Either is None if there is nothing for it to do. The chain has the network's parameter ids.
+    """
+    feed, tail = feed_of(network, port), {}
+    if feed.delay:
+        return port, None
+    while (name := feed.source.layer) != INPUT:
+        layer, feeds = network.layers[name], network.wiring.feeds[name]
+        is_plain = len(feeds) == len(layer.output_ports()) == 1 and not feeds[0].delay
+        if not is_plain or isinstance(layer, SequenceLayer) or layer.pools:
+            break
+        feed, tail = feeds[0], {name: layer, **tail}
+    head = None if feed.source == End(INPUT, 0) else str(feed.source)
+    return head, sequential(**tail) if tail else None
+
+
+def run(model: Model, stream: Stream[Tag], port: str = OUTPUT) -> Stream[Tag]:
+    """The values `[time, dim]` at `port` for each tagged utterance `[time, dim]`, in order."""
+    head, tail = split(model.network, port)
+    if head:
+        stream = _by_utterances(model, head, stream)
+    return _by_blocks(tail, model, stream) if tail else stream
+
+
+def _by_utterances(model: Model, port: str, stream: Stream[Tag]) -> Stream[Tag]:
+    for window in _windows(stream):
+        tags, arrays = zip(*window, strict=True)
+        fitting = max(_BATCH_FRAMES // max(1, *map(len, arrays)), 1)
+        slots = min(1 << (fitting.bit_length() - 1), _MOST_SLOTS)
+        yield from zip(tags, model.predict(arrays, batch_size=slots, outputs=[port]), strict=True)
+
+
+def _windows(stream: Stream[Tag]) -> Iterator[list[tuple[Tag, np.ndarray]]]:
+    window, frames = [], 0
+    for item in stream:
+        window.append(item)
+        frames += len(item[1]) + 1
+        if frames >= _WINDOW_FRAMES:
+            yield window
+            window, frames = [], 0
+    if window:
+        yield window
+
+
+def _by_blocks(chain: Network, model: Model, stream: Stream[Tag]) -> Stream[Tag]:
+    params = checks.needed_params(chain.wiring, list(chain.layers), model.params)
+    size = 8192 if on_gpu() else 1024
+    waiting: deque[tuple[Tag, int]] = deque()
+    inputs, outputs = Frames(), Frames()
+
+    def advance(count: int) -> Stream[Tag]:
+        block = np.pad(inputs.take(count), ((0, bucket_length(count) - count), (0, 0)))
+        (result,), _ = chain.apply(params, [block[:, None]])
+        outputs.add(np.asarray(result)[:count, 0])
+        while waiting and waiting[0][1] <= len(outputs):
+            tag, length = waiting.popleft()
+            yield tag, outputs.take(length)
+
+    for tag, frames in stream:
+        waiting.append((tag, len(frames)))
+        inputs.add(frames)
+        while len(inputs) >= size:
+            yield from advance(size)
+    if waiting:
+        yield from advance(len(inputs))
+
+
+class Frames:
+    """A queue of rows, which come and go in arrays of any length."""
+
+    def __init__(self) -> None:
+        self._arrays: deque[np.ndarray] = deque()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, rows: np.ndarray) -> None:
+        """Put `rows` at the back."""
+        self._arrays.append(rows)
+        self._count += len(rows)
+
+    def take(self, count: int) -> np.ndarray:
+        """A new array of the first `count` rows."""
+        self._count -= count
+        pieces = []
+        while count > len(self._arrays[0]):
+            pieces.append(self._arrays.popleft())
+            count -= len(pieces[-1])
+        pieces.append(self._arrays[0][:count])
+        self._arrays[0] = self._arrays[0][count:]
+        return np.concatenate(pieces)

@@ -1,0 +1,52 @@
+"""A window of neighbouring frames as one frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from nerv_jax.errors import UsageError
+from nerv_jax.kernels.shifts import neighbours
+from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
+from nerv_jax.layers.registry import register
+
+
+@register("Splice")
+@dataclass(frozen=True)
+class Splice(SequenceLayer):
+    """The frames at `t + offset` side by side: `[time, batch, dim]` to `[..., len(offsets) dim]`.
+
+    The first and last frames of a sequence stand for those beyond them, so sequences must come
+    whole. This is Kaldi's `<Splice>` and TNet's `<expand>`.
+
+    >>> Splice(40, range(-5, 6)).output_ports()[0].width
+    440
+    """
+
+    dim: int
+    offsets: Sequence[int]
+    finite: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        offsets = list(self.offsets) if hasattr(self.offsets, "__iter__") else []
+        if not offsets or not all(hasattr(offset, "__index__") for offset in offsets):
+            raise UsageError(
+                f"Splice takes whole frame offsets, such as range(-5, 6), not {self.offsets!r}."
+            )
+        object.__setattr__(self, "offsets", tuple(map(int, offsets)))
+        super().__post_init__()
+
+    @property
+    def reads_future(self) -> bool:
+        return True
+
+    def input_ports(self) -> Sequence[Port]:
+        return [Port("input", self.dim)]
+
+    def output_ports(self) -> Sequence[Port]:
+        return [Port("output", self.dim * len(self.offsets))]
+
+    def scan(
+        self, params: Params, inputs: Sequence[Any], state: Any, context: Context
+    ) -> tuple[Outputs, Any]:
+        frames, _ = neighbours(inputs[0], context.frames, tuple(self.offsets))
+        return frames.reshape(*frames.shape[:2], -1), None
