@@ -8,7 +8,7 @@ from nerv_jax import layers
 from nerv_jax.compose.sequential import sequential
 from nerv_jax.errors import UsageError, check_choice, check_count
 from nerv_jax.graph.connections import OUTPUT
-from nerv_jax.graph.nested import as_layer
+from nerv_jax.graph.nested import as_layer, is_nnx_module
 from nerv_jax.graph.network import Network
 
 _CELLS = {"lstm": layers.LSTM, "gru": layers.GRU, "rnn": layers.RNN}
@@ -101,4 +101,5 @@ def _cell(cell: Any, name: str, dim_in: int, dim_out: int, weight_drop: float) -
         return _CELLS[cell](dim_in, dim_out, weight_drop=weight_drop)
     if weight_drop:
         raise UsageError("weight_drop works with the cells 'lstm', 'gru' and 'rnn' only.")
-    return as_layer(cell(dim_in, dim_out) if callable(cell) else cell, name)
+    is_factory = callable(cell) and not is_nnx_module(cell)
+    return as_layer(cell(dim_in, dim_out) if is_factory else cell, name)

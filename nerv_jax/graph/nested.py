@@ -29,12 +29,17 @@ def as_layer(value: Any, name: str) -> Layer:
         return value
     if isinstance(getattr(value, "wiring", None), Wiring):
         return Nested(value) if _looks_across_frames(value) else NestedFrames(value)
-    if any(cls.__module__.startswith("flax.nnx") for cls in type(value).__mro__):
-        return import_module("nerv_jax.compose.flax_bridge").NNXLayer(value)
+    if is_nnx_module(value):
+        return import_module("nerv_jax.compose.flax_bridge").as_layer(value)
     raise WiringError(
         f"Layer {name!r} is {value!r}, which is no layer. Use one from nj.layers, a Network or an "
         "NNX module, or wrap a function in nj.layers.Lambda."
     )
+
+
+def is_nnx_module(value: Any) -> bool:
+    """Told without importing Flax."""
+    return any(cls.__module__.startswith("flax.nnx") for cls in type(value).__mro__)
 
 
 def _looks_across_frames(network: "Network") -> bool:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from nerv_jax.kernels.step_program import Operation, Program, Stage, Value
 
 _PRODUCT = "recurrent product"
+INPUT_PRODUCT = "input product"
 
 
 @dataclass(eq=False)
@@ -64,9 +65,9 @@ def _rewrite_product(program: Program, equation: Any, inputs: list[Value]) -> Va
         return None
     summed, batched = equation.params["dimension_numbers"]
     stages = [value.stage for value in inputs]
-    if sorted(stages) != [Stage.CONSTANT, Stage.LOOP] or batched[0] or len(summed[0]) != 1:
+    if stages.count(Stage.CONSTANT) != 1 or batched[0] or len(summed[0]) != 1:
         return None
-    side = stages.index(Stage.LOOP)
+    side = 1 - stages.index(Stage.CONSTANT)
     operand, weight = inputs[side], inputs[1 - side]
     dtypes = {operand.dtype, weight.dtype, equation.outvars[0].aval.dtype}
     if len(weight.shape) != 2 or len(dtypes) > 1 or not jnp.issubdtype(weight.dtype, jnp.floating):
@@ -86,9 +87,9 @@ def _split_product(program: Program, operand: Value, weight: Value) -> Value:
         maker is None
         or maker.name != "concatenate"
         or maker.options["dimension"] != len(operand.shape) - 1
-        or all(piece.stage == Stage.LOOP for piece in maker.inputs)
+        or all(piece.stage == operand.stage for piece in maker.inputs)
     ):
-        name = _PRODUCT if operand.stage == Stage.LOOP else ""
+        name = {Stage.LOOP: _PRODUCT, Stage.INPUT: INPUT_PRODUCT}.get(operand.stage, "")
         return program.emit(jnp.matmul, operand, weight, name=name)
     terms = [
         _split_product(program, piece, program.emit(lambda w, rows=rows: w[rows], weight))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from nerv_jax.kernels.hoisting import Product, hoist
+from nerv_jax.kernels.hoisting import INPUT_PRODUCT, Product, hoist
 from nerv_jax.kernels.step_program import Operation, Program, Stage, Value, run
 from nerv_jax.kernels.tuning import Tuning
 
@@ -35,16 +35,29 @@ def scan(step: Step, carry: Any, xs: Any, tuning: Tuning, *, reverse: bool = Fal
     loop = _Loop(body, states, results, tuning, steps, reverse)
     constants = run(program.at(Stage.CONSTANT), program.constants)
 
-    def before_loop(frame: list[Array]) -> tuple[list[Array], list[Array]]:
-        known = run(program.at(Stage.INPUT), constants | dict(zip(inputs, frame, strict=True)))
-        return [known[p.addend] for p in loop.products], [known[v] for v in loop.inputs]
-
-    addends, frames = jax.vmap(before_loop)(x_leaves)
+    known = constants | dict(zip(inputs, x_leaves, strict=True))
+    for operation in program.at(Stage.INPUT):
+        known |= _for_all_steps(operation, known, steps, tuning)
+    addends = [known[product.addend] for product in loop.products]
+    frames = [known[value] for value in loop.inputs]
     weights = [constants[product.weight] for product in loop.products]
     final, ys = _run(
         loop, weights, addends, [constants[v] for v in loop.constants], carry_leaves, frames
     )
     return jax.tree.unflatten(jax.tree.structure(result_shapes), final + ys)
+
+
+def _for_all_steps(
+    operation: Operation, known: dict[Value, Array], steps: int, tuning: Tuning
+) -> dict[Value, Array]:
+    arrays = [known[value] for value in operation.inputs]
+    if operation.name == INPUT_PRODUCT:
+        results = [_multiply(tuning, *arrays).astype(operation.outputs[0].dtype)]
+    else:
+        axes = [0 if value.stage == Stage.INPUT else None for value in operation.inputs]
+        function = operation.function
+        results = jax.vmap(lambda xs: function(*xs), (axes,), axis_size=steps)(arrays)
+    return dict(zip(operation.outputs, results, strict=True))
 
 
 class _Loop:
@@ -137,14 +150,17 @@ _run.defvjp(_run_forward, _run_backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _multiply(tuning: Tuning, operand: Array, weight: Array) -> Array:
-    """`operand @ weight` for a padded weight; the errors enter their product at its precision."""
+    """`operand @ weight`, where the weight may be padded.
+
+    Autodiff's own rule would transpose the errors, and multiply them in float32.
+    """
     return tuning.contract("...k,kn->...n", _pad(operand, weight.shape[:1]), weight)
 
 
 def _multiply_backward(tuning: Tuning, saved: tuple[Array, Array], error: Array) -> Any:
     operand, weight = saved
     back = tuning.contract("...n,kn->...k", error, weight)[..., : operand.shape[-1]]
-    # Only a gradient of gradients reads the weight's error here; otherwise it is dead code.
+    # Inside a loop the weight's error is dead code, except in a gradient of gradients.
     weight_error = _weight_error(tuning, _pad(operand, weight.shape[:1]), error)
     return back.astype(operand.dtype), weight_error.astype(weight.dtype)
 

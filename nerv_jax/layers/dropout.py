@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import UsageError
+from nerv_jax.kernels.masks import keep_mask
 from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.registry import register
 
@@ -23,7 +23,7 @@ def drop(x: Array, rate: float, key: Array | None, shape: tuple[int, ...] | None
     """`x` with a share `rate` zeroed and the rest scaled up; the mask has `shape` or that of x."""
     if key is None or rate == 0:
         return x
-    kept = jax.random.bernoulli(key, 1 - rate, x.shape if shape is None else shape)
+    kept = keep_mask(key, 1 - rate, x.shape if shape is None else shape)
     return jnp.where(kept, x / (1 - rate), 0)
 
 

@@ -19,7 +19,7 @@ Step = Callable[[Any, Any, Feedstock], tuple[Any, Sums]]
 _MOST_BATCHES = 64
 _MOST_BYTES = 1 << 22
 # Calls of about this length hide the host's work, and keep Ctrl-C and the progress bar prompt.
-_CALL_SECONDS = 0.5
+_CALL_SECONDS = 1.5
 
 
 def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Callable[..., Any]:

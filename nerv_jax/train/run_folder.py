@@ -16,7 +16,7 @@ from nerv_jax.files.atomic import recover, remove_drafts, write_bytes
 from nerv_jax.files.paths import PathLike, os_errors
 from nerv_jax.formats import orbax
 from nerv_jax.formats import run_folder as layout
-from nerv_jax.formats.api import load_params
+from nerv_jax.formats.api import load_model, load_params
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
@@ -52,8 +52,7 @@ class RunFolder:
         """The last checkpoint, which must be of this network and of `like`'s optimiser."""
         path = self.path / layout.LAST
         try:
-            saved = orbax.read_description(path)
-            if saved and _can_save(network) and Network.from_dict(saved["network"]) != network:
+            if (load_model(path).network if orbax.read_structure(path) else network) != network:
                 raise UsageError("it holds another model.")
             state = snapshot.restore(load_params(path), orbax.read_extra(path), like, carry)
         except UsageError as error:
