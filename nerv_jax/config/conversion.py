@@ -60,7 +60,7 @@ def parse_any(spelling: str, content: Any, source: str, kinds: tuple[str, ...] =
     if spelling != "binary":
         keys = set(re.findall(r"^[ \t]*\[*(\w+)", content, re.MULTILINE))
         is_trainer = keys & {"model_config", "opt_config", "optimization_config", "data_config"}
-        if is_trainer:
+        if is_trainer or not keys:
             return parse(spelling, content, kinds[0], source)
         kinds = tuple(sorted(kinds, key=lambda kind: -len(keys & _field_names(kind))))
     fits, errors = [], []

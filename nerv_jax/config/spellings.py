@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tomli_w
 from google.protobuf import text_format, unknown_fields
@@ -121,7 +121,7 @@ def unknown_field_paths(message: Message) -> list[str]:
     return [
         schema.join(path, str(field.field_number))
         for path, part in schema.walk(message)
-        for field in unknown_fields.UnknownFieldSet(part)
+        for field in cast(Any, unknown_fields.UnknownFieldSet(part))
     ]
 
 

@@ -44,7 +44,7 @@ def to_table(message: Message) -> dict[str, Any]:
 
 def leaf_paths(descriptor: Any, path: str = "") -> dict[str, Field]:
     """Every field that a dotted path reaches without an index."""
-    found = {}
+    found: dict[str, Field] = {}
     for field in descriptor.fields:
         if field.message_type and not schema.is_repeated(field):
             found |= leaf_paths(field.message_type, schema.join(path, field.name))

@@ -111,7 +111,7 @@ def _transitions(classes: int) -> Mapping[str, Param]:
 @register("PaddleCRF")
 @dataclass(frozen=True)
 class PaddleCRF(Loss):
-    """`-log P(tags)` as `[batch, 1]`, from scores `[time, batch, classes]` and tags `[time, batch]`.
+    """`-log P(tags)`, `[batch, 1]`, from scores `[time, batch, classes]` and tags `[time, batch]`.
 
     The rows of `weight[classes + 2, classes]` score the first tag, the last, and each transition.
     """

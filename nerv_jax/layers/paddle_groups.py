@@ -124,7 +124,7 @@ class PaddleInnerSequence(Layer):
             flags={axis: _flags_of(valid) for axis, valid in masks.items()},
             key=context.key,
             reference=context.tuning.reference,
-            precision=context.tuning.precision,
+            precision=context.tuning.precision or "float32",
         )
         for span in spans:
             output += spoiled(span[None]) if self.joins else spoiled(span[None])[0]

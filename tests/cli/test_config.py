@@ -22,7 +22,9 @@ def test_other_messages_are_detected_and_unknown_fields_need_a_flag(cli, tmp_pat
 
 def test_a_trainer_config_cut_short_does_not_pass_for_another_message(cli, tmp_path):
     (tmp_path / "cut").write_bytes(b"\x0a\x04\x0a\x02nn")
-    assert "required field 'opt_config'" in cli("config", tmp_path / "cut").err
+    (tmp_path / "empty.toml").write_bytes(b"")
+    for name in ("cut", "empty.toml"):
+        assert "required field 'opt_config'" in cli("config", tmp_path / name).err
 
 
 def test_a_script_needs_its_flag_and_prints_to_stderr(cli, tmp_path):

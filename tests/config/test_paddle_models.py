@@ -212,7 +212,8 @@ def test_dropout_masks_in_training_and_scales_otherwise(model_of):
 def test_parameters_start_as_their_configs_say(model_of):
     params = model_of("""
 x = data_layer("x", 100)
-outputs(fc_layer([x, x], 50, param_attr=[ParamAttr("smart"), ParamAttr("flat", initial_min=1, initial_max=3)], name="fc"))
+attrs = [ParamAttr("smart"), ParamAttr("flat", initial_min=1, initial_max=3)]
+outputs(fc_layer([x, x], 50, param_attr=attrs, name="fc"))
 """).network.init(jax.random.key(0))
     assert np.std(params["smart"]) == pytest.approx(0.1, rel=0.05)
     assert (np.min(params["flat"]), np.max(params["flat"])) == pytest.approx((1, 3), abs=0.01)

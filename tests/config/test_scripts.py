@@ -115,6 +115,14 @@ def test_errors_name_the_line(run, body, cause):
         run(body)
 
 
+def test_defaults_that_changed_since_2016_are_warned_of(run):
+    with pytest.warns(NervWarning, match="A model of 2016 was trained with 5"):
+        config = run("x = data_layer('x', 4)\ncos_sim(x, x)")
+    assert config.model_config.layers[1].cos_scale == 1
+    with pytest.warns(NervWarning, match="state_act"):
+        run("lstmemory_group(data_layer('x', 4))")
+
+
 def comparable(config):
     """`config` with pickled provider arguments, whose bytes vary, as the values in them."""
     for name in filter(config.has, ("data_config", "test_data_config")):
@@ -125,6 +133,7 @@ def comparable(config):
     return config
 
 
+@pytest.mark.filterwarnings("ignore:.*as in 2018")
 @pytest.mark.parametrize("case", conformance.cases("paddle", "scripts"))
 def test_paddles_scripts(case):
     folder = conformance.folder("paddle")

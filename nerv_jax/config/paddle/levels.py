@@ -80,7 +80,8 @@ class Levels:
     def _join_derived(self) -> None:
         count = None
         while count != self._sets.n_subsets:
-            count, firsts = self._sets.n_subsets, {}
+            count = self._sets.n_subsets
+            firsts: dict[Hashable, Hashable] = {}
             for key, name, stride in self._derived:
                 self._join(firsts.setdefault((self.of(name), stride), key), key)
 

@@ -100,9 +100,10 @@ class Lowering:
         for port in self._axes:
             if port not in read and port not in outputs:  # Paddle lets an input go unread
                 self.add("unread", layers.Identity(), port)
+        feeds: dict[str, list[Link]] = {OUTPUT: [(port, 0, None) for port in outputs]}
         connections = [
             (source, f"{name}[{number}]", delay, initial)
-            for name, links in {**self.feeds, OUTPUT: [(port, 0, None) for port in outputs]}.items()
+            for name, links in (self.feeds | feeds).items()
             for number, (source, delay, initial) in enumerate(links, start=1)
         ]
         return Network((first or {}) | self.layers, connections, self._axes)

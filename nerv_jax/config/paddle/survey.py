@@ -59,6 +59,8 @@ class Survey:
         self.memories: dict[str, Any] = {}
         for group in self.groups.values():
             self._index(group)
+        for group in self.groups.values():
+            self._check_links(group)
         self.require([*model.input_layer_names, *model.output_layer_names], "The model")
         self._check_inputs()
         self._ids = self._id_layers()
@@ -117,6 +119,27 @@ class Survey:
                 self.statics[memory.link_name] = memory.boot_layer_name
             else:
                 self.memories[memory.link_name] = memory
+
+    def _check_links(self, group: Any) -> None:
+        inside, outside = group.name, self.scopes[group.name]
+        kinds = [
+            (group.in_links, "scatter_agent", inside, outside),
+            (group.out_links, "gather_agent", outside, inside),
+            (group.memories, "agent", inside, inside),
+        ]
+        for links, *expected in kinds:
+            for link in links:
+                agent, boot = link.link_name, getattr(link, "boot_layer_name", "")
+                found = [self.types[agent], self.scopes[agent], self.scopes[link.layer_name]]
+                if (
+                    found != expected
+                    or inside == outside
+                    or self.scopes.get(boot, outside) != outside
+                ):
+                    raise ConfigError(
+                        f"The group {inside!r} links {link.layer_name!r} to {agent!r}, which must "
+                        f"be of type {expected[0]}, each on its own side of the group's border."
+                    )
 
     def _copies(self, name: str, agent: str) -> bool:
         """Whether `name` is `agent` itself or, as in 2016, a plain copy of it."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nerv_jax.config.script.attributes import activation_name, bias_settings, weight_settings
-from nerv_jax.config.script.draft import LayerOutput, require
+from nerv_jax.config.script.draft import LayerOutput, require, warn_of_old_default
 from nerv_jax.config.script.layers import Name, make_layer, named, size_of
 
 
@@ -138,6 +138,8 @@ def lstm_step_layer(
     layer_attr: Any = None,
 ) -> LayerOutput:
     """One step of `lstmemory` without its product. Its bias is the three peepholes."""
+    if state_act is None:
+        warn_of_old_default("An LSTM step", "state_act", "sigmoid", "tanh")
     size = cell_size(input, 4, size)
     return make_layer(
         named(name, "lstm_step"),

@@ -1,6 +1,7 @@
 """The config that a running script has described so far, as plain dicts."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from typing import Any
 
 from nerv_jax.config import schema, tables
 from nerv_jax.config.schema import Message
-from nerv_jax.errors import ConfigError
+from nerv_jax.errors import ConfigError, NervWarning
 
 Table = dict[str, Any]
 
@@ -48,6 +49,16 @@ def require(condition: object, message: str) -> None:
     """Stop the script unless `condition` holds. The runner adds the line."""
     if not condition:
         raise ConfigError(message)
+
+
+def warn_of_old_default(helper: str, argument: str, old: str, new: str) -> None:
+    """Say that a default has changed, since neither script nor parameters tell their year."""
+    warnings.warn(
+        f"{helper} has no {argument}, and gets {new} as in 2018. A model of 2016 was trained with "
+        f"{old}. Give {argument}= to say which is meant.",
+        NervWarning,
+        stacklevel=3,
+    )
 
 
 def check_fields(kind: str, fields: Table, source: str) -> None:
@@ -103,7 +114,7 @@ class Draft:
         """Begin a sub-model; layers belong to it until it leaves `open_models`."""
         lists = ("layer_names", "input_layer_names", "output_layer_names", "evaluator_names")
         links = ("memories", "in_links", "out_links")
-        model = {"name": name, **fields} | {key: [] for key in (*lists, *links)}
+        model: Table = {"name": name, **fields} | {key: [] for key in (*lists, *links)}
         self.sub_models.append(model)
         self.open_models.append(model)
 
@@ -123,7 +134,7 @@ class Draft:
             first = self.parameters[name]["dims"]
             require(first == shape, f"The shared parameter {name!r} is {first}, but {shape} here.")
             return name
-        parameter = {"initial_strategy": 0, "initial_smart": False}
+        parameter: Table = {"initial_strategy": 0, "initial_smart": False}
         parameter |= given(**self.parameter_defaults) | settings
         parameter |= {"name": name, "size": math.prod(shape), "dims": shape}
         check_fields("ParameterConfig", parameter, f"Parameter {name!r}")

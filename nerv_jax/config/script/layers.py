@@ -10,7 +10,15 @@ from nerv_jax.config.script.attributes import (
     bias_settings,
     weight_settings,
 )
-from nerv_jax.config.script.draft import CURRENT, LayerOutput, Table, given, listed, require
+from nerv_jax.config.script.draft import (
+    CURRENT,
+    LayerOutput,
+    Table,
+    given,
+    listed,
+    require,
+    warn_of_old_default,
+)
 
 Name = str | None
 
@@ -79,7 +87,7 @@ def data_layer(
     layer_attr: Any = None,
 ) -> LayerOutput:
     """An input: `size` numbers, or an id below `size`."""
-    shape = {"height": height, "width": width} if height and width else {}
+    shape: Table = {"height": height, "width": width} if height and width else {}
     return make_layer(
         named(name, "data_layer"), "data", [], size, layer_attr=layer_attr, depth=depth, **shape
     )
@@ -250,7 +258,7 @@ def slope_intercept_layer(
 def cos_sim(
     a: LayerOutput,
     b: LayerOutput,
-    scale: float = 1,
+    scale: float | None = None,
     size: int = 1,
     name: Name = None,
     layer_attr: Any = None,
@@ -258,6 +266,9 @@ def cos_sim(
     """`scale` times the cosine of two rows."""
     require(size == 1, "cos_sim is supported with size=1 only.")
     require(size_of(a) == size_of(b), "cos_sim needs two inputs of one size.")
+    if scale is None:
+        warn_of_old_default("cos_sim", "scale", "5", "1")
+        scale = 1
     name = named(name, "cos_sim")
     return make_layer(name, "cos", [a, b], 1, cos_scale=scale, layer_attr=layer_attr)
 

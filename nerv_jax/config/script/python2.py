@@ -143,6 +143,10 @@ def _open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
     return builtins.open(file, mode.replace("U", "") or "r", *arguments, **options)  # noqa: PTH123
 
 
+def _binary(file: Any) -> Any:
+    return getattr(file, "buffer", file)
+
+
 BUILTINS = vars(builtins) | {
     "__divide__": _divide,
     "__Divisor__": _Divisor,
@@ -163,10 +167,8 @@ BUILTINS = vars(builtins) | {
 _PICKLE = SimpleNamespace(
     **vars(pickle)
     | {
-        "load": lambda file: pickle.load(getattr(file, "buffer", file), encoding="latin-1"),
-        "dump": lambda value, file, protocol=0: pickle.dump(
-            value, getattr(file, "buffer", file), protocol
-        ),
+        "load": lambda file: pickle.load(_binary(file), encoding="latin-1"),
+        "dump": lambda value, file, protocol=0: pickle.dump(value, _binary(file), protocol),
         "dumps": lambda value, protocol=0: pickle.dumps(value, protocol).decode(
             errors="surrogateescape"
         ),
