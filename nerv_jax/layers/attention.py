@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import WiringError, check_choice
-from nerv_jax.kernels.cells import row
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port, uniform
 from nerv_jax.layers.registry import register
 
@@ -63,8 +62,9 @@ class Attention(Layer):
         if self.score == "dot":
             scores = jnp.einsum("...bd,sbd->...bs", query, keys) * self.dim**-0.5
         else:
-            hidden = jnp.tanh(query[..., None, :] + jnp.expand_dims(keys.swapaxes(0, 1), leading))
-            scores = (hidden * row(params["weight"], hidden)).sum(axis=-1)
+            hidden = jnp.tanh(query[..., None, :, :] + jnp.expand_dims(keys, leading))
+            scores = (hidden @ params["weight"]).swapaxes(-1, -2)
         real = jnp.expand_dims(valid.T, leading)
         weights = jax.nn.softmax(jnp.where(real, scores, jnp.finfo(scores.dtype).min)) * real
-        return [jnp.einsum("...bs,sbd->...bd", weights, values), weights]
+        # As a step of its own, the transposition is hoisted out of a cycle.
+        return [jnp.einsum("...bs,bsd->...bd", weights, values.swapaxes(0, 1)), weights]

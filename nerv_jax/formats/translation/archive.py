@@ -1,8 +1,8 @@
 """A translation model from the members of its `.npz` or `.bin`, and those members from a model.
 
 `model.metadata["translation"]` holds `right_left`, and what is written back beside the weights:
-Marian's `options` as text, and `decoder_c_tt`. `rescaled` says that the weights are no longer
-those of the file, because an option of Nematus was folded into them.
+Marian's `options` as text, and `decoder_c_tt`. `needs_options_file` says that a copy of the file's
+arrays alone would be another model, because an options file beside it changed their meaning.
 """
 
 import re
@@ -27,6 +27,7 @@ _VERSION = 1
 # It cancels in the softmax, but Marian takes it as the cue to rename the other keys.
 _ENERGY_BIAS = "decoder_c_tt"
 _NOT_WEIGHTS = rf"special:.*|adam_.*|history_errs|uidx|zipped_params|{_ENERGY_BIAS}"
+_WEIGHT_STEMS = r"Wemb|(en|de)coder_|ff_"
 
 
 def read_model(path: Path) -> Model:
@@ -53,10 +54,11 @@ def read_model(path: Path) -> Model:
         weights = folding.fold_old_dropout(weights, arch, settings, path)
         arch = detection.detect(_shapes(weights), settings, path)
 
+    right_left = bool(settings.get("right-left"))
     notes = {
         "version": _VERSION,
-        "right_left": bool(settings.get("right-left")),
-        "rescaled": bool(scales) or old_dropout,
+        "right_left": right_left,
+        "needs_options_file": text is None and (old_dropout or right_left),
         "options": text,
         _ENERGY_BIAS: members[_ENERGY_BIAS].tolist() if _ENERGY_BIAS in members else [0.0],
     }
@@ -82,6 +84,7 @@ def model_arrays(model: Model) -> ParamRepo:
         # Marian fails on a table that source and target share in this type, so it gets two.
         members["Wemb_dec"] = members["Wemb"]
         arch = detection.detect(_shapes(members), {}, where)
+    members["decoder_U_att"] = members["decoder_U_att"].reshape(-1, 1)
     if not arch.s2s:
         members[_ENERGY_BIAS] = np.array(notes.get(_ENERGY_BIAS, [0.0]), np.float32)
     text = _options_text(arch, notes).encode(errors="surrogateescape")
@@ -112,7 +115,14 @@ def _weights(members: Mapping[str, Any], where: object) -> Weights:
     """The floating-point members that are weights, as float32 on the host."""
     weights = {}
     for key, value in members.items():
-        if re.fullmatch(_NOT_WEIGHTS, key) or not jnp.issubdtype(value.dtype, jnp.inexact):
+        if re.fullmatch(_NOT_WEIGHTS, key):
+            continue
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            if re.match(_WEIGHT_STEMS, key):
+                raise FormatError(
+                    f"{where}: {key!r} holds {value.dtype}, not floating-point numbers. If the "
+                    "model is quantised, use the one that it was made from."
+                )
             continue
         with np.errstate(over="ignore"):
             weights[key] = np.asarray(value, np.float32, order="C")

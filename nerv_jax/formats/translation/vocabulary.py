@@ -89,7 +89,7 @@ def _text(path: Path) -> str:
         line = text.count("\n", 0, stray.start()) + 1
         message = f"{path}, line {line}: a word is not UTF-8, so no input will match it."
         warnings.warn(f"{message} If the file is in Latin-1, save it as UTF-8.", NervWarning, 2)
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
 
 
 def _line_entries(text: str, path: Path) -> Iterator[_Entry]:
@@ -135,7 +135,7 @@ def _checked(entries: Iterable[_Entry], path: Path) -> dict[str, int]:
     for word, id, place in entries:
         if not re.fullmatch("[0-9]{1,9}", str(id)):
             raise FormatError(
-                f"{path}{place}: the id of {word!r:.60} is {id!r:.60}. Ids are whole numbers from 0."
+                f"{path}{place}: the id of {word!r:.60} is {id!r:.60}. Ids are 0, 1, 2 and so on."
             )
         if ids.setdefault(word, int(id)) != int(id):
             raise FormatError(
