@@ -6,16 +6,21 @@ import os
 import platform
 import secrets
 import shutil
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 from nerv_jax.errors import TargetExistsError
 from nerv_jax.files.paths import PathLike, os_errors
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_SYNC_FILE_RANGE_WRITE = 2
+_ZERO = ctypes.c_int64(0)
+_FLUSH_SECONDS = 0.02
 
 
 @contextmanager
@@ -33,7 +38,8 @@ def atomic_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
         with os_errors(path, "write"):
             target.parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(target.parent, stem)
-            yield draft
+            with _flushing(draft):
+                yield draft
             _sync_tree(draft)
             _refuse_existing(target, overwrite)
             _publish(draft, target)
@@ -49,6 +55,13 @@ def write_bytes(path: PathLike, data: bytes, *, overwrite: bool) -> None:
         draft.write_bytes(data)
 
 
+def reserve(file: IO[bytes], size: int) -> None:
+    """Claim the space of a file that will have `size` bytes, which makes writing it quicker."""
+    # Not os.posix_fallocate, which writes the whole file where the file system cannot do this.
+    if allocate := _system_call("fallocate"):
+        allocate(file.fileno(), 0, _ZERO, ctypes.c_int64(size))
+
+
 def recover(path: PathLike) -> None:
     """Put back a folder that a replacement, killed between its two renames, had set aside."""
     target = Path(path).expanduser().resolve()
@@ -60,6 +73,30 @@ def remove_drafts(folder: Path) -> None:
     """Delete what killed writes left in `folder`. Only for a folder that nobody else writes."""
     for draft in folder.glob(".*.draft*"):
         _remove(draft)
+
+
+@contextmanager
+def _flushing(draft: Path) -> Iterator[None]:
+    """Start a growing file on its way to disk while it is written, so the last flush is short."""
+    start_writing, written = _system_call("sync_file_range"), threading.Event()
+
+    def flush() -> None:
+        while start_writing and not written.wait(_FLUSH_SECONDS):
+            with suppress(OSError), draft.open("rb") as file:  # not there yet, or a folder
+                start_writing(file.fileno(), _ZERO, _ZERO, _SYNC_FILE_RANGE_WRITE)
+
+    thread = threading.Thread(target=flush, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        written.set()
+        thread.join()
+
+
+def _system_call(name: str) -> Any:
+    """A function of the C library that Python does not offer, or None."""
+    return getattr(ctypes.CDLL(None), name, None) if os.name == "posix" else None
 
 
 def _remove_abandoned(folder: Path, stem: str) -> None:
@@ -97,7 +134,7 @@ def _publish(draft: Path, target: Path) -> None:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two paths in one step, where the system can."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    renameat2 = _system_call("renameat2")
     if renameat2 is None:
         return False
     return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

@@ -19,11 +19,12 @@ MAX_DEPTH = 64  # of nested containers, and NumPy's limit on the rank of an arra
 @contextmanager
 def reading(path: Path, *also: type[Exception], place: str = "") -> Iterator[None]:
     """Report a parser's `ValueError`, or one of `also`, as damage to `path`."""
+    signs: tuple[type[Exception], ...] = (ValueError, *also)
     try:
         yield
     except NervError:
         raise
-    except (ValueError, *also) as error:
+    except signs as error:
         cause = f"{error!s:.300}".rstrip(".") or type(error).__name__
         raise damaged(path, f"{place}: {cause}" if place else cause) from None
 

@@ -84,10 +84,7 @@ def write_derived(
     """Write `arrays`, made from those of `source`, with its network if that can go along."""
     name = registry.name_for_target(path, format)
     writer = registry.named(name)
-    rebuilds_translation = name in _TRANSLATION_FORMATS and source.format == "orbax"
-    structure = source.structure() if writer.write_model or rebuilds_translation else None
-    if structure and not writer.write_model and not _needs_rebuilding(structure):
-        structure = None
+    structure = source.structure() if writer.write_model else _to_rebuild(path, name, source)
     if structure and not (same_layout and structure.fits(arrays, same_values=same_values)):
         problem = f"the network of {source.path} does not fit the changed parameters"
         if writer.write_arrays is None:
@@ -104,9 +101,22 @@ def write_derived(
         write(path, name, structure.model(arrays), overwrite)
 
 
-def _needs_rebuilding(structure: Structure) -> bool:
-    """Whether this is a translation model that was saved without the other members of its file."""
-    return "translation" in structure.metadata and not structure.beside_whole_file
+def _to_rebuild(path: PathLike, name: str, source: Source) -> Structure | None:
+    """For a target of bare arrays: a translation model that lacks its file's other members."""
+    has_options_file = source.path.with_name(f"{source.path.name}.json").exists()
+    structure = source.structure() if source.format == "orbax" or has_options_file else None
+    if structure is None or "translation" not in structure.metadata:
+        return None
+    if not structure.beside_whole_file:
+        return structure if name in _TRANSLATION_FORMATS else None
+    if structure.metadata["translation"].get("rescaled"):
+        warnings.warn(
+            f"{path} gets the weights as stored, but {source.path} scales them when it runs. For "
+            "a file that needs no options beside it, use save_model(target, load_model(source)).",
+            NervWarning,
+            stacklevel=4,
+        )
+    return None
 
 
 def _structure(path: Path, name: str, arrays: Arrays) -> Structure | None:
@@ -119,7 +129,8 @@ def _structure(path: Path, name: str, arrays: Arrays) -> Structure | None:
         return None
     try:
         model = read(path, name)
-    except NervError:  # a variant that does not run here, or parameters without their config
+    except NervError as error:  # a variant that does not run here, or a lack of its config
+        warnings.warn(f"Only the parameters are taken. {error}", NervWarning, stacklevel=2)
         return None
     return Structure.of(model, beside=arrays)
 

@@ -8,10 +8,11 @@ import io
 import tokenize
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -25,7 +26,7 @@ from nerv_jax.params.dtypes import EXTENDED
 
 _MAX_HEADER = 10_016  # NumPy's own limit, and the preamble
 _MAX_FIELD = 0xFFFF  # of a zip member's name or comment
-_BLOCK = 1 << 18
+_BLOCK = 1 << 22
 _COMMENT_SIGN = b"nerv_jax "
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
@@ -60,7 +61,7 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
 
         def read(id: str) -> np.ndarray:
             with reading(path, *zips.ERRORS):
-                return _read(archive, members[id])
+                return _read(file, archive, members[id])
 
         entries = {id: member.entry for id, member in members.items() if id not in pickled}
         yield Arrays.one_by_one(entries, read)
@@ -91,18 +92,27 @@ def _describe(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> _M
     return _Member(info, head.tell(), stored_dtype, fortran_order, entry)
 
 
-def _read(archive: zipfile.ZipFile, member: _Member) -> np.ndarray:
-    shape = member.entry.shape
+def _read(file: IO[bytes], archive: zipfile.ZipFile, member: _Member) -> np.ndarray:
+    info, shape = member.info, member.entry.shape
     array = np.ndarray(shape[::-1] if member.fortran_order else shape, member.stored_dtype)
-    memory = raw_bytes(array).data
-    with archive.open(member.info) as stream:  # which checks the CRC at the end
-        stream.read(member.start)
-        for start in range(0, array.nbytes, _BLOCK):
-            block = memory[start : start + _BLOCK]
-            if len(data := stream.read(len(block))) < len(block):
-                raise ValueError(f"{member.info.filename!r} ends early")
-            block[:] = data
+    with ExitStack() as stack:
+        if info.compress_type == zipfile.ZIP_STORED:  # zipfile would copy every byte once more
+            file.seek(zips.data_offset(file, info))
+        stream: Any = stack.enter_context(archive.open(info)) if info.compress_type else file
+        checksum = zlib.crc32(stream.read(member.start))
+        for block in _blocks(array):
+            if stream.readinto(block) < len(block):
+                raise ValueError(f"{info.filename!r} ends early")
+            checksum = zlib.crc32(block, checksum)
+    if checksum != info.CRC:
+        raise ValueError(f"the CRC of {info.filename!r} is wrong")
     return array.T if member.fortran_order else array
+
+
+def _blocks(array: np.ndarray) -> Iterator[memoryview]:
+    """Pieces small enough to be still in the cache when their checksum is taken."""
+    memory = raw_bytes(array).data
+    return (memory[start : start + _BLOCK] for start in range(0, array.nbytes, _BLOCK))
 
 
 def _write_arrays(path: Path, arrays: Arrays) -> None:
@@ -116,9 +126,7 @@ def _write_arrays(path: Path, arrays: Arrays) -> None:
         header = {"descr": npy.dtype_to_descr(stored), "fortran_order": False, "shape": array.shape}
         with archive.open(info, "w") as stream:
             npy.write_array_header_1_0(stream, header)
-            memory = raw_bytes(array).data
-            for start in range(0, array.nbytes, _BLOCK):
-                stream.write(memory[start : start + _BLOCK])
+            stream.writelines(_blocks(array))
 
     with zipfile.ZipFile(path, "w") as archive:
         arrays.for_each(write)

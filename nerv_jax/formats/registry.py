@@ -16,13 +16,15 @@ A format is a module that exposes a `Format`, and one line in `_LINES`. Its func
 """
 
 import difflib
-from collections.abc import Callable, Container, Iterator
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from nerv_jax.errors import FormatError, TargetExistsError, UsageError, check_choice
 from nerv_jax.files.atomic import atomic_target, recover
@@ -121,7 +123,13 @@ def open_arrays(path: PathLike) -> Iterator[Arrays]:
     with ExitStack() as stack:
         with os_errors(found, "read"):
             arrays = stack.enter_context(format.open_arrays(found))
-        yield Arrays(arrays.entries, os_errors(found, "read")(arrays.read))
+        one_reader = threading.Lock()  # they would share one position in the file
+
+        def read(ids: Sequence[str]) -> list[np.ndarray]:
+            with one_reader, os_errors(found, "read"):
+                return arrays.read(ids)
+
+        yield Arrays(arrays.entries, read)
 
 
 def name_for_target(path: PathLike, format: str | None, metadata: Container[str] = ()) -> str:
@@ -193,13 +201,7 @@ def _head(path: Path) -> bytes:
 
 def _recognised(path: Path) -> str | None:
     head = _head(path)
-    for name, line in _LINES.items():
-        if find_spec(f"nerv_jax.formats.{line.module}") is None:
-            continue
-        module = import_module(f"nerv_jax.formats.{line.module}")
-        if hasattr(module, line.attribute) and named(name).recognise(path, head):
-            return name
-    return None
+    return next((name for name in _LINES if named(name).recognise(path, head)), None)
 
 
 def no_network(path: Path) -> FormatError:

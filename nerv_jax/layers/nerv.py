@@ -29,6 +29,7 @@ class NervSoftmaxCE(Loss):
     """
 
     classes: int
+    sign: ClassVar[float] = -1.0  # the factor that makes a loss of the output
     finite: ClassVar[bool] = True
 
     def input_ports(self) -> Sequence[Port]:

@@ -63,6 +63,21 @@ def test_a_files_arrays_stay_exact_beside_a_model_that_has_them_in_another_form(
     assert (nj.load_params(tmp_path / "y"), nj.load_model(tmp_path / "y")) == (stored, model)
 
 
+@pytest.mark.parametrize(
+    "case",
+    conformance.cases(
+        "speech", where=lambda c: c["format"] in ("kaldi", "tnet") and "error" not in c
+    ),
+)
+def test_a_speech_model_comes_back_from_a_checkpoint(tmp_path, case):
+    source = conformance.folder("speech") / case["model"]
+    nj.convert(source, tmp_path / "kept")
+    nj.convert(tmp_path / "kept", tmp_path / "back.nnet")
+    nj.save_model(tmp_path / "direct.nnet", nj.load_model(source))
+    assert (tmp_path / "back.nnet").read_bytes() == (tmp_path / "direct.nnet").read_bytes()
+    assert nj.inspect(tmp_path / "back.nnet").format == case["format"]
+
+
 @pytest.mark.filterwarnings("ignore::nerv_jax.errors.NervWarning")
 @pytest.mark.parametrize("case", conformance.cases("npz"))
 def test_a_translation_model_passes_through_every_format(tmp_path, case):

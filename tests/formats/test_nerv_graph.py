@@ -199,6 +199,34 @@ def trained(network, params, ports, batch_size, lrate, momentum, wcost, frame_we
     return params
 
 
+def test_the_trainer_trains_a_nerv_model_on(tmp_path):
+    table = {
+        "nerv.AffineLayer": {"a": dims([3], [2])},
+        "nerv.SoftmaxCELayer": {"ce": dims([2, 1], [1], compressed=True)},
+    }
+    connections = {
+        "<input>[1]": "a[1]",
+        "a[1]": "ce[1]",
+        "<input>[2]": "ce[2]",
+        "ce[1]": "<output>[1]",
+    }
+    types = {"a_ltp": {"type": "nerv.LinearTransParam"}, "a_bp": {"type": "nerv.BiasParam"}}
+    params = nj.ParamRepo({"a_ltp": normal(1, 3, 2), "a_bp": normal(2, 1, 2)}, types)
+    network, frames, labels = nj.nerv_network(table, connections), X[0], np.array([1, 0])
+    trainer = nj.Trainer(
+        network,
+        nerv(0.8, batch_size=2, momentum=0.9, weight_cost=0.1),
+        loss=lambda log_likelihood, targets, mask: -log_likelihood,
+        outputs="<output>[1]",
+    )
+    batches = nj.batch_sequences(list(frames[:, None]), list(labels[:, None]), 2, labels="frame")
+    state, _ = trainer.epoch(trainer.init(jax.random.key(0), params), batches)
+    nj.save_params(tmp_path / "x.nerv", state.params)
+    saved = nj.load_params(tmp_path / "x.nerv")
+    assert dict(saved.metadata) == types
+    assert_close(saved, trained(network, params, [frames, labels], 2, 0.8, 0.9, 0.1, [1, 1]))
+
+
 @pytest.mark.parametrize(
     "case", conformance.cases("speech", where=lambda c: c["format"] == "nerv" and c["options"])
 )

@@ -160,7 +160,7 @@ def _flax_cell_arrays(
     biases = [theirs["bias_ih"], theirs["bias_hh"]]
     if kind == "LSTM" and f"{sides[0][0]}/bias" not in ids:
         biases.reverse()
-    arrays = {}
+    arrays: Weights = {}
     for paths, kernel, bias in zip(sides, ("weight_ih", "weight_hh"), biases, strict=True):
         pieces = np.split(theirs[kernel].T, len(paths), axis=1), np.split(bias, len(paths))
         for path, kernel_piece, bias_piece in zip(paths, *pieces, strict=True):
@@ -182,7 +182,7 @@ def _cell(
     )
     kind = _CELL_OF_GATES.get(width // hidden) if hidden and not width % hidden else None
     # Two 16-bit biases are summed in float32, which is what our layers compute in.
-    zeros = np.zeros(width, np.float64 if input_weight.dtype == np.float64 else np.float32)
+    zeros: np.ndarray = np.zeros(width, np.float64 if input_weight.dtype == np.float64 else np.float32)
     first, second = (
         zeros if b is None else b.astype(zeros.dtype) for b in (input_bias, recurrent_bias)
     )

@@ -1,7 +1,7 @@
 """The only calls into Orbax, which is slow to import: arrays out, and arrays back on the host."""
 
-import asyncio
 import logging
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +13,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from nerv_jax.errors import FormatError, NervError, UsageError
+from nerv_jax.errors import NervError, UsageError
 from nerv_jax.formats.arrays import Arrays
+from nerv_jax.formats.headers import damaged
 
 KeyPath = tuple[str, ...]
 
@@ -55,20 +56,6 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
             commit.result()
 
 
-class _PatientHandler(ocp.type_handlers.NumpyHandler):
-    """Lets every read end before one's error is raised; else the rest report to a closed loop."""
-
-    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[np.ndarray]:
-        read = super().deserialize
-        reads = (read([info], [arg]) for info, arg in zip(infos, args, strict=True))
-        arrays: list[np.ndarray] = []
-        for result in await asyncio.gather(*reads, return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            arrays += result
-        return arrays
-
-
 def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
     """Write a flat tree of non-empty arrays at a new absolute path, from this process alone."""
     if jax.process_index():
@@ -95,7 +82,7 @@ def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
     except NervError:
         raise
     except ValueError as error:  # TensorStore's word for a full disk too
-        raise OSError(_first_clause(error)) from error
+        raise OSError(_first_clause(error).rpartition(": ")[2]) from error
 
 
 def structure(folder: Path) -> Any:
@@ -143,43 +130,44 @@ def _this_process() -> Any:
 @contextmanager
 def _reading(folder: Path) -> Iterator[Any]:
     options = _this_process()
-    known = ocp.type_handlers.supported_types()
-    handlers = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, _PatientHandler()),
-        *(
-            (kind, ocp.type_handlers.get_type_handler(kind))
-            for kind in known
-            if kind is not np.ndarray
-        ),
-    )
-    handler = ocp.PyTreeCheckpointHandler(
-        multiprocessing_options=options, type_handler_registry=handlers
-    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
     try:
-        with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
-            yield checkpointer
+        with (
+            _without_tracebacks(),
+            ocp.Checkpointer(handler, multiprocessing_options=options) as reader,
+        ):
+            yield reader
     except Exception as error:  # a damaged folder raises nearly anything
-        raise FormatError(
-            f"{folder}: Orbax cannot read this checkpoint ({_first_clause(error)}). It is damaged "
-            "or incomplete; copy the whole folder again."
-        ) from error
+        raise damaged(folder, f"Orbax cannot read it ({_first_clause(error):.300})") from error
 
 
 @contextmanager
 def _without_tracebacks() -> Iterator[None]:
-    """Orbax's writing threads log an error with its traceback, and then raise it here too."""
+    """Keep quiet two echoes of an error that is raised here anyway.
+
+    Orbax's writing threads log it, and the reads or writes that it overtook report to an event
+    loop that is closed by then. Those come late, so after an error their filter stays.
+    """
+    previous = sys.unraisablehook
+
+    def unless_echo(report: Any) -> None:
+        if report.object is not None or str(report.exc_value) != "Event loop is closed":
+            previous(report)
 
     def is_news(record: logging.LogRecord) -> bool:
         return not (record.exc_info and record.threadName == "np_type_handler")
 
     logging.getLogger("absl").addFilter(is_news)
+    sys.unraisablehook = unless_echo
     try:
         yield
     finally:
         logging.getLogger("absl").removeFilter(is_news)
+    if sys.unraisablehook is unless_echo:
+        sys.unraisablehook = previous
 
 
 def _first_clause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return str(error).split(" [")[0][:400] or type(error).__name__
+    return str(error).split(" [")[0] or type(error).__name__
