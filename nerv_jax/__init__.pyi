@@ -1,7 +1,7 @@
 from . import errors as errors
 from . import layers as layers
-from . import optim as optim
 from . import nnx as nnx
+from . import optim as optim
 from .compose.block_array import BlockArray as BlockArray
 from .compose.language_model import language_model as language_model
 from .compose.recurrences import gru as gru

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Tiny test models spend their time compiling, and gain nothing from optimised code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Commands would otherwise fill the user's own cache, and the tests would depend on what is there.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = ""
 
 settings.register_profile(
     "quick",

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nerv_jax as nj
+from nerv_jax.errors import DataError, FormatError
+
+TEXT = "b a c a\n\na b d\n"
+
+
+def test_tokens_are_ranked_by_count_and_limited():
+    assert nj.Vocabulary.build(TEXT).words == ("<eos>", "a", "b", "c", "d", "<unk>")
+    assert nj.Vocabulary.build(TEXT, min_count=2).words == ("<eos>", "a", "<unk>", "b")
+    assert nj.Vocabulary.build(TEXT, max_words=3).words == ("<unk>", "<eos>", "a")
+
+
+@given(st.lists(st.text(st.characters(exclude_characters="\r\n")), min_size=1))
+def test_characters_survive_encoding_and_saving(tmp_path, lines):
+    vocabulary = nj.Vocabulary.build(lines, "char")
+    vocabulary.save(tmp_path / "v.json", overwrite=True)
+    loaded = nj.Vocabulary.load(tmp_path / "v.json")
+    assert loaded.decode(vocabulary.encode(lines)) == "\n".join(lines) + "\n"
+
+
+def test_a_users_list_may_have_counts_and_blank_lines_but_no_repeats(tmp_path):
+    (tmp_path / "v.txt").write_text("yes 10\n\nnull\t3\n")
+    assert nj.Vocabulary.load(tmp_path / "v.txt").words == ("yes", "null", "<eos>", "<unk>")
+    (tmp_path / "v.txt").write_text("a\nb\na\n")
+    with pytest.raises(FormatError, match=r"v\.txt.*'a' twice"):
+        nj.Vocabulary.load(tmp_path / "v.txt")
+
+
+def test_a_corpus_is_cached_until_its_file_changes(tmp_path):
+    path, vocabulary = tmp_path / "text", nj.Vocabulary(["<eos>", "a", "b"])
+    path.write_text(TEXT)
+    for cache in (None, tmp_path / "cache", tmp_path / "cache"):
+        corpus = nj.Corpus.read(path, vocabulary, cache=cache)
+        assert corpus.tokens.tolist() == [0, 2, 1, 3, 1, 0, 0, 1, 2, 3, 0]
+        assert (corpus.offsets.tolist(), corpus.unknown) == ([0, 5, 6, 10], 2)
+    assert isinstance(corpus.tokens, np.memmap) and len(list(cache.iterdir())) == 1
+    path.write_text(" \n\n")
+    with pytest.raises(DataError, match="holds no text"):
+        nj.Corpus.read(path, vocabulary, cache=cache)

@@ -1,0 +1,44 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from nerv_jax import Tuning
+from nerv_jax.kernels import softmax
+from tests.support import assert_close, normal
+
+IDS = np.random.default_rng(0).integers(11, size=(7, 3))
+
+
+@pytest.mark.parametrize("max_logits", [None, 50, 1])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_loss_equals_the_plain_one(transposed, max_logits):
+    def fused(x, weight, bias):
+        stored, tuning = weight.T if transposed else weight, Tuning(max_logits=max_logits)
+        return softmax.output_cross_entropy(x, stored, bias, IDS, transposed, tuning)
+
+    def plain(x, weight, bias):
+        return -jnp.take_along_axis(jax.nn.log_softmax(x @ weight + bias), IDS[..., None], -1)[
+            ..., 0
+        ]
+
+    def results(loss):
+        losses, pull_back = jax.vjp(loss, 30 * normal(0, 7, 3, 4), normal(1, 4, 11), normal(2, 11))
+        return losses, pull_back(normal(3, 7, 3))
+
+    assert_close(jax.jit(lambda: results(fused))(), jax.jit(lambda: results(plain))(), 1e-4)
+
+
+def test_ids_out_of_range_give_nan_and_not_a_neighbour():
+    ids = jnp.array([-1, 0, 3])
+    assert np.isnan(softmax.cross_entropy(jnp.zeros((3, 3)), ids)).tolist() == [True, False, True]
+    assert np.isnan(softmax.take_rows(jnp.zeros((3, 1)), ids)[:, 0]).tolist() == [True, False, True]
+
+
+def test_the_sampled_loss_tends_to_the_exact_one():
+    logits, ids = jnp.asarray(normal(0, 5, 40)), jnp.array([0, 1, 7, 20, 39])
+    drawn = softmax.draw_classes(jax.random.key(0), 200_000, 40)
+    estimate = softmax.sampled_cross_entropy(
+        logits[np.arange(5), ids], logits[:, drawn], ids, drawn, 40
+    )
+    np.testing.assert_allclose(estimate, softmax.cross_entropy(logits, ids), atol=0.02)
