@@ -38,6 +38,7 @@ from .formats.inspection import diff as diff
 from .formats.inspection import inspect as inspect
 from .formats.nerv_graph import nerv_network as nerv_network
 from .formats.npz_converter import NpzConverter as NpzConverter
+from .formats.paddle import paddle_model as paddle_model
 from .graph.model import Model as Model
 from .graph.network import Network as Network
 from .kernels.borders import SEQ_END as SEQ_END

@@ -37,7 +37,9 @@ def needed_params(
 
 def check_param(wiring: Wiring, id: str, value: Any) -> None:
     """Refuse a value that is not of the shape that the network needs for `id`."""
-    if not same_shape(np.shape(value), wiring.params[id].shape):
+    spec = wiring.params[id]
+    is_flat = spec.may_be_flat and np.shape(value) == (np.prod(spec.shape),)
+    if not is_flat and not same_shape(np.shape(value), spec.shape):
         raise ParamError(
             f"{id!r} has shape {np.shape(value)}, but the network needs "
             f"{wiring.params[id].shape}. Change the layer's size, or transpose or drop the value."
@@ -171,17 +173,17 @@ def _check_input(wiring: Wiring, end: End, value: Any, marks: Any) -> None:
         if width is None:
             continue
         if given == 1 and (kind == "ids" or (kind == "target" and width > 1)):
-            _check_ids(end, reader, value, marks, width)
+            _check_ids(end, reader, value, marks, wiring.port(reader).least_id, width)
         elif kind == "ids" or given != width:
             wanted = f"ids {layout}]" if kind == "ids" else f"{layout}, {width}]"
             raise DataError(f"{end} has shape {list(value.shape)}, but {reader} takes {wanted}.")
 
 
-def _check_ids(end: End, reader: End, value: Any, marks: Any, classes: int) -> None:
+def _check_ids(end: End, reader: End, value: Any, marks: Any, least: int, classes: int) -> None:
     if _traced(value) or _traced(marks):
         return  # the kernels answer an id out of range with NaN
     ids, marks = np.asarray(value).reshape(marks.shape), np.asarray(marks)
-    good = (ids >= 0) & (ids < classes)
+    good = (ids >= least) & (ids < classes)
     if ids.dtype.kind == "f":
         good &= ids == np.floor(ids)
     bad = ~good & (marks if marks.dtype == bool else marks & SEQ_NORM != 0)
@@ -189,7 +191,8 @@ def _check_ids(end: End, reader: End, value: Any, marks: Any, classes: int) -> N
         place = np.argwhere(bad)[0].tolist()
         raise DataError(
             f"The id {ids[tuple(place)]} at {place} of {end} is out of range: {reader} takes whole "
-            f"numbers from 0 to {classes - 1}. Use the vocabulary that the network was built for."
+            f"numbers from {least} to {classes - 1}. Use the vocabulary that the network was "
+            "built for."
         )
 
 

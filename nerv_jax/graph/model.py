@@ -24,7 +24,7 @@ def prediction_ports(network: Network) -> list[str]:
         if isinstance(layer, Loss):
             ports.append(str(wiring.feeds[feed.source.layer][0].source))
         elif not isinstance(layer, Penalty):
-            ports.append(f"{OUTPUT}[{number}]")
+            ports.append(str(feed.source) if layer and not feed.delay else f"{OUTPUT}[{number}]")
     return list(dict.fromkeys(ports))
 
 

@@ -28,11 +28,13 @@ class Port(NamedTuple):
         kind: what an input takes. "values": arrays `[..., width]`. "ids": integers `[...]` below
             `width`. "target": either, per frame or per sequence as the layer's other inputs are.
             "whole": a `Whole` of all the frames on the source's time axis.
+        least_id: the lowest id that is not refused.
     """
 
     name: str
     width: int | None = None
     kind: Literal["values", "ids", "target", "whole"] = "values"
+    least_id: int = 0
 
 
 class Whole(NamedTuple):
@@ -65,6 +67,7 @@ class Param(NamedTuple):
     shape: tuple[int, ...]
     init: Initializer = by_fan_in
     trainable: bool = True
+    may_be_flat: bool = False  # for values from a file that holds no shapes
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ from nerv_jax.layers.registry import register
 class Loss(Layer):
     """Base of layers whose first input is a prediction, which is what a model shows of them."""
 
+    # True: in a network with such an output, those that are no losses are not minimised.
+    excludes_other_outputs: ClassVar[bool] = False
+
     def output_ports(self) -> Sequence[Port]:
         return [Port("loss", 1)]
 

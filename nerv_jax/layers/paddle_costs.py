@@ -55,6 +55,7 @@ class PaddleCost(Loss):
     constant: float = 0.0
     weighted: bool = False
     from_logits: bool = False
+    excludes_other_outputs: ClassVar[bool] = True
 
     def input_ports(self) -> Sequence[Port]:
         check_choice("cost", self.cost, COSTS)
@@ -120,6 +121,7 @@ class PaddleCRF(Loss):
     coeff: float = 1.0
     weighted: bool = False
     finite: ClassVar[bool] = True
+    excludes_other_outputs: ClassVar[bool] = True
 
     def input_ports(self) -> Sequence[Port]:
         ports = [Port("scores", self.classes, "whole"), Port("target", 1, "whole")]

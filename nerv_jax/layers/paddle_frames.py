@@ -71,7 +71,7 @@ class PaddleParameters(Layer):
 
     def param_specs(self) -> Mapping[str, Param]:
         return {
-            id: Param(tuple(shape), functools.partial(_draw, *start), trainable)
+            id: Param(tuple(shape), functools.partial(_draw, *start), trainable, may_be_flat=True)
             for id, shape, *start, trainable in self.entries
         }
 
@@ -125,14 +125,14 @@ class PaddleDropout(Layer):
 @register("PaddleTable")
 @dataclass(frozen=True)
 class PaddleTable(Layer):
-    """Row `id` of `weight[vocab_size, dim]`. Id -1 gives zeros, and any other stray id NaN."""
+    """Row `id` of `weight[vocab_size, dim]`. Id -1 gives zeros."""
 
     vocab_size: int
     dim: int
     finite: ClassVar[bool] = True
 
     def input_ports(self) -> Sequence[Port]:
-        return [Port("ids", None, "ids")]  # with a width, the network would refuse -1
+        return [Port("ids", self.vocab_size, "ids", least_id=-1)]
 
     def output_ports(self) -> Sequence[Port]:
         return [Port("output", self.dim)]

@@ -18,7 +18,7 @@ from nerv_jax.graph.wiring import Axis
 from nerv_jax.kernels.borders import SEQ_NORM, zero_padding
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Params
-from nerv_jax.layers.losses import Penalty
+from nerv_jax.layers.losses import Loss, Penalty
 
 Measure = Callable[[Any, Any, Array], Array]
 LOSS = "loss"
@@ -55,6 +55,10 @@ class Objective:
         }
         self._penalties = [port for port, is_penalty in own.items() if is_penalty]
         self._losses = [] if loss else [port for port in own if port not in self._penalties]
+        makers = [network.layers.get(feed.source.layer) for feed in self.wiring.feeds[OUTPUT]]
+        costs = {p: maker for p, maker in zip(own, makers, strict=True) if isinstance(maker, Loss)}
+        if any(cost.excludes_other_outputs for cost in costs.values()):
+            self._losses = [port for port in self._losses if port in costs]
         if not loss and not self._losses:
             raise UsageError("The network's outputs are all penalties. Add a loss, or give loss=.")
         shown = [outputs] if isinstance(outputs, str) else outputs or prediction_ports(network)

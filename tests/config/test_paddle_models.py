@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, logsumexp, softmax
 
 import nerv_jax as nj
-from nerv_jax.errors import ConfigError
+from nerv_jax.errors import ConfigError, DataError
 from nerv_jax.formats.paddle import paddle_model
 from tests import conformance
 from tests.config.paddle_support import CLASSIFIER, config_of, pieces, run
@@ -243,6 +243,23 @@ def test_a_config_trains_on_the_fast_path_and_goes_to_orbax_and_back(tmp_path):
     probabilities = model([1, 5])
     assert probabilities.sum() == pytest.approx(1) and probabilities[1] > 0.5
     assert nj.load_model(tmp_path / "orbax")([1, 5]).tolist() == probabilities.tolist()
+
+
+def test_an_output_beside_the_cost_is_shown_once_and_not_minimised(model_of):
+    model = model_of(CLASSIFIER + "outputs(prob)")
+    cost, probabilities = model([1, 5], 1)
+    assert_close(model([1, 5]), probabilities)
+    trainer = nj.Trainer(model.network, nj.optim.sgd(1.0), progress=False)
+    loss = trainer.evaluate(model.params, nj.batch_sequences([[1, 5]], [1])).loss
+    assert loss == pytest.approx(cost.item())
+
+
+def test_flat_parameters_are_taken_and_stray_ids_refused(model_of):
+    model = model_of(CLASSIFIER)
+    flat = nj.Model(model.network, model.params.map(lambda _, value: value.ravel()))
+    assert_close(flat([1, -1]), model([1, -1]))
+    with pytest.raises(DataError, match="from -1 to 5"):
+        model([6])
 
 
 def test_every_layer_that_cannot_run_is_listed(tmp_path):
