@@ -50,7 +50,7 @@ def build(shape: work.Shape, case: str, steps: int, precision: str | None) -> Ca
     cells: dict[str, Any] = {"gru": "gru", "wired": wired_lstm, "step-function": step_lstm}
     network = nj.language_model(
         shape.vocabulary, shape.hidden, work.LAYERS, cells.get(case, "lstm"), work.DROPOUT,
-        sampled_softmax=1024 if case == "sampled" else 0,
+        sampled_softmax=work.SAMPLES if case == "sampled" else 0,
     )  # fmt: skip
     optimizer = nj.optim.sgd(work.LEARNING_RATE, clip_norm=work.CLIP_NORM)
     trainer = nj.Trainer(network, optimizer, tuning=nj.Tuning(precision=precision), progress=False)

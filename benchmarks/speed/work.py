@@ -1,8 +1,5 @@
 """The work that every contender does: one step of a two-layer recurrent language model."""
 
-import statistics
-import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +8,7 @@ DROPOUT = 0.5
 CLIP_NORM = 5.0
 LEARNING_RATE = 0.1
 LAYERS = 2
+SAMPLES = 1024
 SENTENCE_LENGTHS = (5, 40)
 
 
@@ -41,7 +39,8 @@ SHAPES = {
 def flops(shape: Shape, case: str) -> float:
     """Of the matrix products in one step; the backward pass has two for each forward one."""
     gates = 3 if case == "gru" else 4
-    weights = LAYERS * 2 * gates * shape.hidden**2 + shape.hidden * shape.vocabulary
+    words = SAMPLES if case == "sampled" else shape.vocabulary
+    weights = LAYERS * 2 * gates * shape.hidden**2 + shape.hidden * words
     return 2.0 * shape.frames * weights * (1 if case == "evaluation" else 3)
 
 
@@ -61,12 +60,6 @@ def chunks(shape: Shape, steps: int) -> tuple[np.ndarray, np.ndarray]:
     return inputs, targets
 
 
-def measure(run: Callable[[], object], steps: int, repeats: int) -> dict[str, float]:
-    """`run` does `steps` steps and waits for them. Its first call compiles."""
-    seconds = []
-    for _ in range(1 + repeats):
-        started = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - started)
-    median = statistics.median(seconds[1:])
-    return {"ms": 1000 * median / steps, "compile_s": max(seconds[0] - median, 0.0)}
+def product_size(backend: str) -> int:
+    """The side of the square matrices that measure the machine's rate."""
+    return 8192 if backend == "gpu" else 1536

@@ -34,16 +34,10 @@ def as_layer(module: nnx.Module, dim_in: int | None = None) -> Layer:
     return kind(_Frozen(module), dim_in)
 
 
-def _parts(module: nnx.Module) -> list[Any]:
-    """Submodules, outer and earlier ones first."""
-    children = [child for _, child in nnx.iter_children(module)]
-    if isinstance(module, nnx.Sequential):
-        children = [layer for layer in module.layers if isinstance(layer, nnx.Module)]
-    else:  # children come sorted by name, so go by the order of assignment
-        order = [id(value) for value in vars(module).values()]
-        children.sort(
-            key=lambda child: order.index(id(child)) if id(child) in order else len(order)
-        )
+def _parts(holder: Any) -> list[Any]:
+    """Submodules in the order of their assignment, which is usually the order of their use."""
+    held = holder if isinstance(holder, list | tuple | nnx.List) else vars(holder).values()
+    children = [value for value in held if isinstance(value, nnx.Module | list | tuple)]
     return [part for child in children for part in (child, *_parts(child))]
 
 

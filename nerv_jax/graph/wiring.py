@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from nerv_jax.errors import WiringError
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, End, Feed, resolve, resolve_feeds
+from nerv_jax.graph.widths import Widths
 from nerv_jax.layers.base import Layer, Param, Port, SequenceLayer
 
 TIME = "time"
@@ -38,7 +37,11 @@ class Wiring:
             if feed.initial:
                 self.readers.setdefault(feed.initial, [])
         self.inputs = self._numbered_inputs()
-        self.widths = self._infer_widths()
+        widths = Widths(layers, self.edges())
+        counts = {name: len(layer.output_ports()) for name, layer in layers.items()}
+        sources = [End(name, port) for name, count in counts.items() for port in range(count)]
+        self.widths = {end: widths.given(end) for end in self.inputs + sources}
+        self._taken_widths = {end: widths.taken(end) for end, _ in self.edges()}
         self.axes = self._infer_axes(input_axes)
         self._check_axes()
         self.param_ids = {name: layer.param_ids(name) for name, layer in layers.items()}
@@ -61,7 +64,7 @@ class Wiring:
 
     def port_width(self, end: End) -> int | None:
         """The width that an input port wants, or its number of classes."""
-        return self.port(end).width or self._open_widths.get(end.layer)
+        return self._taken_widths[end]
 
     def _numbered_inputs(self) -> list[End]:
         used = {end for end in self.readers if end.layer == INPUT}
@@ -72,61 +75,6 @@ class Wiring:
                     f"Port {end} is not connected. Number inputs from 1, without gaps."
                 )
         return inputs
-
-    def _infer_widths(self) -> dict[End, int | None]:
-        """Ports that must be equally wide form a group, which may hold one known width."""
-        groups = DisjointSet()
-        known: dict[object, int] = {}
-
-        def node(layer: str, port: Port, key: object) -> object:
-            key = layer if port.width is None and layer not in (INPUT, OUTPUT) else key
-            if key not in groups:
-                groups.add(key)
-                if port.width is not None:
-                    known[key] = port.width
-            return key
-
-        def source_node(end: End) -> object:
-            port = (
-                Port("") if end.layer == INPUT else self.layers[end.layer].output_ports()[end.port]
-            )
-            return node(end.layer, port, end)
-
-        def width(key: object) -> int | None:
-            return known.get(groups[key]) if key in groups else None
-
-        def mismatch(source: End, end: End, wanted: object) -> WiringError:
-            return WiringError(
-                f"Width mismatch: {source} gives {width(source_node(source))}, but {end} takes "
-                f"{wanted}. Change the size of one of them."
-            )
-
-        def join(source: End, key: object, end: End) -> None:
-            given, wanted = width(source_node(source)), width(key)
-            if given and wanted and given != wanted:
-                raise mismatch(source, end, wanted)
-            groups.merge(source_node(source), key)
-            if settled := given or wanted:
-                known[groups[key]] = settled
-
-        for end, feed in self.edges():
-            if self.port(end).kind in ("values", "whole"):
-                join(feed.source, node(end.layer, self.port(end), ("input", end)), end)
-            if feed.initial:
-                join(feed.initial, source_node(feed.source), end)
-        self._open_widths = {name: width(name) for name in self.layers}
-        for end, feed in self.edges():
-            kind, given = self.port(end).kind, width(source_node(feed.source))
-            if kind == "ids" and given not in (None, 1):
-                raise mismatch(feed.source, end, "ids, of width 1")
-            if kind == "target" and given not in (None, 1, self.port_width(end) or given):
-                raise mismatch(feed.source, end, f"{self.port_width(end)}, or ids of width 1")
-        sources = [
-            End(name, port)
-            for name, layer in self.layers.items()
-            for port in range(len(layer.output_ports()))
-        ]
-        return {end: width(source_node(end)) for end in self.inputs + sources}
 
     def _infer_axes(self, input_axes: Mapping[str, Axis]) -> dict[str, Axis]:
         declared = {str(resolve(name, {}, "output")): axis for name, axis in input_axes.items()}

@@ -22,7 +22,7 @@ TOKENS = np.arange(10).reshape(5, 2) % 7
     [
         ([], r"mix\[2\] is not connected"),
         ([("tanh", "mix[2]", 1), ("tanh", "mix")], r"mix\[1\] is fed twice"),
-        ([("out", "mix[2]", 1)], r"out\[1\] gives 2, but mix\[2\] takes 3"),
+        ([("out", "mix[2]", 1)], r"gives 2 \(the width of out\[1\]\), but out\[1\] takes 3"),
         ([("tanh", "mix[2]")], r"cycle .*tanh.* has no delay"),
         ([("tanh", "mix[3]", 1)], r"'mix' has no input port.*mix\[2\] \(input2\)"),
         ([("tanh", "mix[0]", 1)], "count from 1"),
@@ -118,7 +118,8 @@ def test_a_cycle_reads_another_axis_whole_and_starts_from_a_named_value():
     network = nj.Network(
         {"start": layers.Pool("mean"), "look": Lookup(), "mix": layers.Affine((2, 2), 2)},
         [
-            ("<input>[2]", "start"), ("<input>[2]", "look.memory"), ("mix", "look.query", 1, "start"),
+            ("<input>[2]", "start"), ("<input>[2]", "look.memory"),
+            ("mix", "look.query", 1, "start"),
             ("<input>[1]", "mix[1]"), ("look", "mix[2]"), ("mix", "<output>"),
         ],
         axes={"<input>[2]": "source"},

@@ -29,7 +29,7 @@ def lstm_step(p, state, x):
 
 
 def singular_step(p, h, x):
-    h = jnp.tanh(h @ p["u"] + jnp.log(jnp.abs(x @ p["w"])))
+    h = jnp.tanh(h @ p["u"] + jnp.log(jnp.square(x) @ jnp.exp(p["w"])))
     return h, h
 
 

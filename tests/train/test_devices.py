@@ -56,7 +56,8 @@ def test_two_processes_give_the_same_losses(on_one_device, tmp_path):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     program = (
         "import jax, json, sys\n"
-        f"jax.distributed.initialize({address!r}, 2, int(sys.argv[1]), coordinator_bind_address={address!r})\n"
+        f"here = {address!r}\n"
+        "jax.distributed.initialize(here, 2, int(sys.argv[1]), coordinator_bind_address=here)\n"
         "from tests.train.test_devices import fitted\n"
         "print(json.dumps(fitted(True, run=sys.argv[2], checkpoint_minutes=0)[1]))"
     )
