@@ -12,8 +12,11 @@ from jax import Array, lax
 
 from nerv_jax.errors import WiringError, check_choice, check_count
 from nerv_jax.graph.nested import as_layer
+from nerv_jax.kernels.tuning import on_gpu
 from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
+
+_SLAB_VALUES = 3 << 19
 
 
 @register("BlockArray")
@@ -108,7 +111,29 @@ class BlockArray(Layer):
         }
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
-        return self._run_blocks(params, inputs[0], [None] * len(self.blocks), context)[0]
+        def run(x: Array) -> Array:
+            return self._run_blocks(params, x, [None] * len(self.blocks), context)[0]
+
+        x = inputs[0]
+        if context.key is not None or context.tuning.reference or on_gpu():
+            return run(x)
+        # All blocks' hidden values at once would leave a CPU's cache, so frames go in slabs.
+        rows = x.reshape(-1, x.shape[-1])
+        slabs = -(-len(rows) * self._widest // _SLAB_VALUES)
+        if slabs == 1:
+            return run(x)
+        padded = jnp.pad(rows, ((0, -len(rows) % slabs), (0, 0)), mode="edge")
+        y = lax.map(run, padded.reshape(slabs, -1, x.shape[-1]))
+        return y.reshape(len(padded), -1)[: len(rows)].reshape(*x.shape[:-1], -1)
+
+    @property
+    def _widest(self) -> int:
+        """About the most values that one `vmap` holds for a frame."""
+        return max(
+            len(group) * max(spec.shape, default=1) if len(group) > 1 else 1
+            for group in self.groups
+            for spec in [Param(()), *self.blocks[group[0]].param_specs().values()]
+        )
 
     def _stripe_widths(self) -> tuple[int, ...]:
         own = [block.input_ports()[0].width for block in self.blocks]

@@ -1,11 +1,12 @@
 """A stream of utterances through a model, in bounded memory and a few shapes.
 
 The frame-wise layers at the end of a network, where most of the work usually lies, run on blocks
-of frames that ignore the borders of utterances. What comes before them runs on padded batches.
+of frames that ignore the borders of utterances. What comes before them, splicing apart, runs on
+padded batches.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
 from nerv_jax.kernels.tuning import Tuning, on_gpu
 from nerv_jax.layers.base import SequenceLayer
+from nerv_jax.layers.splice import Splice
 
 Tag = TypeVar("Tag")
 Stream = Iterable[tuple[Tag, np.ndarray]]
@@ -54,8 +56,27 @@ def run(model: Model, stream: Stream[Tag], port: str = OUTPUT) -> Stream[Tag]:
     """The values `[time, dim]` at `port` for each tagged utterance `[time, dim]`, in order."""
     head, tail = split(model.network, port)
     if head:
-        stream = _by_utterances(model, head, stream)
+        stream = _across_frames(model, head, stream)
     return _by_blocks(tail, model, stream) if tail else stream
+
+
+def _across_frames(model: Model, port: str, stream: Stream[Tag]) -> Stream[Tag]:
+    network = model.network
+    feed = feed_of(network, port)
+    layer = network.layers.get(feed.source.layer)
+    if type(layer) is not Splice or feed.delay:
+        return _by_utterances(model, port, stream)
+    (before,) = network.wiring.feeds[feed.source.layer]
+    if before.delay:
+        return _by_utterances(model, port, stream)
+    # Splicing only copies, which the host does for any length without compiling.
+    inputs = run(model, stream, str(before.source))
+    return ((tag, _spliced(frames, layer.offsets)) for tag, frames in inputs)
+
+
+def _spliced(frames: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
+    rows = np.add.outer(np.arange(len(frames)), offsets).clip(0, len(frames) - 1)
+    return frames[rows].reshape(len(frames), len(offsets) * frames.shape[1])
 
 
 def _by_utterances(model: Model, port: str, stream: Stream[Tag]) -> Stream[Tag]:
@@ -84,21 +105,23 @@ def _by_blocks(chain: Network, model: Model, stream: Stream[Tag]) -> Stream[Tag]
     waiting: deque[tuple[Tag, int]] = deque()
     inputs, outputs = Frames(), Frames()
 
-    def advance(count: int) -> Stream[Tag]:
-        block = np.pad(inputs.take(count), ((0, bucket_length(count) - count), (0, 0)))
+    def advance(count: int, padded: int) -> Stream[Tag]:
+        block = np.pad(inputs.take(count), ((0, padded - count), (0, 0)))
         (result,), _ = chain.apply(params, [block[:, None]])
         outputs.add(np.asarray(result)[:count, 0])
         while waiting and waiting[0][1] <= len(outputs):
             tag, length = waiting.popleft()
             yield tag, outputs.take(length)
 
+    has_run = False
     for tag, frames in stream:
         waiting.append((tag, len(frames)))
         inputs.add(frames)
         while len(inputs) >= size:
-            yield from advance(size)
+            yield from advance(size, size)
+            has_run = True
     if waiting:
-        yield from advance(len(inputs))
+        yield from advance(len(inputs), size if has_run else bucket_length(len(inputs)))
 
 
 class Frames:
