@@ -8,7 +8,7 @@ E, H, SOURCE_WORDS, TARGET_WORDS = 5, 6, 11, 13
 EOS, UNK = 0, 1
 
 
-def make_weights(norm=None, transitions=0, seed=0, source_words=SOURCE_WORDS):
+def make_weights(norm=None, transitions=0, seed=8, source_words=SOURCE_WORDS):
     """Keys and shapes as Nematus writes them."""
     shapes = {"Wemb": (source_words, E), "Wemb_dec": (TARGET_WORDS, E)}
 

@@ -86,8 +86,8 @@ def beam_search(
     histories: list[list[_Step]] = [[] for _ in owners]
     time = 0
     while is_open := np.flatnonzero(np.asarray(beams.room)).tolist():
-        if len(is_open) <= _half(len(owners)):
-            kept = np.argsort(np.asarray(beams.room) == 0, kind="stable")[: _half(len(owners))]
+        if len(is_open) <= _fewer(len(owners)):
+            kept = np.argsort(np.asarray(beams.room) == 0, kind="stable")[: _fewer(len(owners))]
             (memories, beams), owners = _slots((memories, beams), kept), owners[kept]
             continue
         beams, steps, count = _round(search, params, memories, beams, time, float(normalize))
@@ -116,9 +116,9 @@ def _in_whole_blocks(values: Array) -> Array:
     return jnp.pad(values, widths, constant_values=-jnp.inf)
 
 
-def _half(slots: int) -> int:
-    """The next smaller batch, or 0 if there is none."""
-    return slots // 2 if slots // 2 >= _FEWEST_SLOTS else 0
+def _fewer(slots: int) -> int:
+    """The next smaller batch, or 0 if there is none. Each size costs a compilation."""
+    return slots // 4 if slots // 4 >= _FEWEST_SLOTS else 0
 
 
 def _slots(tree: Any, kept: np.ndarray) -> Any:
@@ -173,7 +173,7 @@ def _round(
         return beams, jax.tree.map(lambda all, x: all.at[count].set(x), steps, newest), count + 1
 
     def goes_on(loop: tuple[_Beams, _Step, Array]) -> Array:
-        return (loop[2] < _ROUND) & (jnp.count_nonzero(loop[0].room) > _half(len(beams.room)))
+        return (loop[2] < _ROUND) & (jnp.count_nonzero(loop[0].room) > _fewer(len(beams.room)))
 
     zero = jnp.zeros((), jnp.int32)
     shapes = jax.eval_shape(step, beams, zero)[1]

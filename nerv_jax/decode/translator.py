@@ -17,7 +17,7 @@ from nerv_jax.decode.stepwise import Stepwise
 from nerv_jax.errors import DataError, NervWarning, UsageError, check_count
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.api import load_model
-from nerv_jax.formats.translation.archive import translation_notes
+from nerv_jax.formats.translation.network import RIGHT_LEFT
 from nerv_jax.formats.translation.vocabulary import WordIds
 from nerv_jax.graph import checks, padding
 from nerv_jax.graph.model import Model
@@ -255,7 +255,7 @@ def _common_traits(models: Sequence[Model]) -> tuple[list[int], bool]:
     def traits(model: Model) -> tuple[list[int], bool]:
         tables = (model.network.layers[f"{side}_embedding"] for side in ("source", "target"))
         sizes = [table.param_specs()["weight"].shape[0] for table in tables]
-        return sizes, bool(translation_notes(model).get("right_left"))
+        return sizes, RIGHT_LEFT in model.network.layers
 
     def told(sizes: list[int], right_left: bool) -> str:
         way = "right to left" if right_left else "left to right"

@@ -22,7 +22,9 @@ def assert_reproduced(root, case):
     close = {"rtol": 0, "atol": case["tolerance"]}
     scores = translator.score(sources, targets)
     np.testing.assert_allclose(scores, np.loadtxt(root / case["scores"]), **close)
-    found = translator.n_best(sources, beam=case["beam"], normalize=case["normalize"], batch_size=6)
+    found = translator.n_best(
+        sources, beam=case["beam"], normalize=case["normalize"], batch_size=12
+    )
     assert [beam[0].text for beam in found] == lines_of(root / case["best"])
     if (listed := (root / case["best"]).with_name("nbest.txt")).exists():
         for ours, theirs in zip(n_best_lines(found), lines_of(listed), strict=True):
@@ -36,9 +38,6 @@ def assert_same_model(path, model):
     other = nj.load_model(path)
     assert other.network == model.network
     assert other.params == model.params
-    assert (
-        other.metadata["translation"]["right_left"] == model.metadata["translation"]["right_left"]
-    )
 
 
 @pytest.mark.parametrize("case", cases("npz"))

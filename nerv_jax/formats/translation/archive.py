@@ -1,8 +1,8 @@
 """A translation model from the members of its `.npz` or `.bin`, and those members from a model.
 
-`model.metadata["translation"]` holds `right_left`, and what is written back beside the weights:
-Marian's `options` as text, and `decoder_c_tt`. `needs_options_file` says that a copy of the file's
-arrays alone would be another model, because an options file beside it changed their meaning.
+`model.metadata["translation"]` holds what is written back beside the weights: Marian's `options`
+as text, and `decoder_c_tt`. `rescaled` says that the options beside the file changed its weights,
+so that a copy of its arrays alone would be another model. A model can be saved without any of it.
 """
 
 import re
@@ -19,7 +19,7 @@ from nerv_jax.formats import registry
 from nerv_jax.formats.npz_converter import NpzConverter
 from nerv_jax.formats.translation import detection, folding, options
 from nerv_jax.formats.translation.folding import Weights
-from nerv_jax.formats.translation.network import Architecture
+from nerv_jax.formats.translation.network import RIGHT_LEFT, Architecture
 from nerv_jax.graph.model import Model
 from nerv_jax.params.repo import ParamRepo, adopt
 
@@ -54,11 +54,9 @@ def read_model(path: Path) -> Model:
         weights = folding.fold_old_dropout(weights, arch, settings, path)
         arch = detection.detect(_shapes(weights), settings, path)
 
-    right_left = bool(settings.get("right-left"))
     notes = {
         "version": _VERSION,
-        "right_left": right_left,
-        "needs_options_file": text is None and (old_dropout or right_left),
+        "rescaled": old_dropout,
         "options": text,
         _ENERGY_BIAS: members[_ENERGY_BIAS].tolist() if _ENERGY_BIAS in members else [0.0],
     }
@@ -68,9 +66,10 @@ def read_model(path: Path) -> Model:
 
 def model_arrays(model: Model) -> ParamRepo:
     """The members of a file from which Marian, and `read_model`, build `model`."""
-    notes, where = translation_notes(model), "The translation model"
+    notes, where = _notes(model), "The translation model"
     members = _weights(model.params, where)
-    arch = detection.detect(_shapes(members), {}, where)
+    settings = {"right-left": RIGHT_LEFT in model.network.layers}
+    arch = detection.detect(_shapes(members), settings, where)
     detection.check_weights(_shapes(members), arch.network().param_shapes, where)
     if model.network != arch.network():
         raise FormatError(
@@ -83,7 +82,7 @@ def model_arrays(model: Model) -> ParamRepo:
     if options.marian_type(arch) == "nematus" and arch.target_table == "Wemb":
         # Marian fails on a table that source and target share in this type, so it gets two.
         members["Wemb_dec"] = members["Wemb"]
-        arch = detection.detect(_shapes(members), {}, where)
+        arch = detection.detect(_shapes(members), settings, where)
     members["decoder_U_att"] = members["decoder_U_att"].reshape(-1, 1)
     if not arch.s2s:
         members[_ENERGY_BIAS] = np.array(notes.get(_ENERGY_BIAS, [0.0]), np.float32)
@@ -91,7 +90,7 @@ def model_arrays(model: Model) -> ParamRepo:
     return adopt(members | {options.MEMBER: np.frombuffer(text, np.int8)})
 
 
-def translation_notes(model: Model) -> Mapping[str, Any]:
+def _notes(model: Model) -> Mapping[str, Any]:
     """`model.metadata["translation"]`, if this release can read it."""
     notes = model.metadata.get("translation", {})
     if notes.get("version", _VERSION) != _VERSION:
@@ -104,7 +103,7 @@ def translation_notes(model: Model) -> Mapping[str, Any]:
 
 def _options_text(arch: Architecture, notes: Mapping[str, Any]) -> str:
     """The options that were read, byte for byte, if they still describe the model."""
-    fresh = options.for_marian(arch, right_left=bool(notes.get("right_left")))
+    fresh = options.for_marian(arch)
     if not (text := notes.get("options")):
         return fresh
     old, new = (options.parse_marian(item, options.MEMBER) for item in (text, fresh))

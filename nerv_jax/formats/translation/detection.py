@@ -113,6 +113,7 @@ def detect(shapes: Shapes, options: Mapping[str, Any], where: object) -> Archite
         max(highest("decoder_#_.*", "dec-depth") - 1, 0),
         deep_context=3 * state in sizes(0, "decoder_2_W", "decoder_2_Wx"),
         s2s=s2s,
+        right_left=bool(options.get("right-left")),
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nerv_jax.graph.network import Network
-from nerv_jax.layers.activations import Tanh
+from nerv_jax.layers.activations import Identity, Tanh
 from nerv_jax.layers.attention import Attention
 from nerv_jax.layers.base import Layer
 from nerv_jax.layers.combiners import Concat, Sum
@@ -22,6 +22,8 @@ from nerv_jax.layers.pooling import Pool
 
 OUTPUT_MATRIX = "ff_logit_W"
 TRANSPOSED_OUTPUT_MATRIX = "decoder_ff_logit_l2_Wt"
+# A layer that does nothing. It marks the network itself, which outlives a model's metadata.
+RIGHT_LEFT = "right_to_left"
 _READOUT = ("prev", "lstm", "ctx")
 
 
@@ -38,6 +40,7 @@ class Architecture:
         upper_layers: decoder layers above the one with attention.
         deep_context: whether those also read the attention's context.
         s2s: whether the keys have the names of Marian's type s2s.
+        right_left: whether it takes both sentences reversed, with EOS still last.
     """
 
     source_words: int
@@ -53,6 +56,7 @@ class Architecture:
     upper_layers: int = 0
     deep_context: bool = False
     s2s: bool = False
+    right_left: bool = False
 
     @property
     def is_stacked(self) -> bool:
@@ -144,6 +148,8 @@ def _add_encoder(draft: _Draft, arch: Architecture) -> str:
 
     table = Embedding(arch.source_words, arch.embedding)
     words = draft.add("source_embedding", table, "<input>[1]", weight="Wemb")
+    if arch.right_left:
+        words = draft.add(RIGHT_LEFT, Identity(), words)
     size = arch.state
     forward = recurrence("encoder", words, arch.embedding, size, 1)
     backward = recurrence("encoder_r", words, arch.embedding, size, -1)

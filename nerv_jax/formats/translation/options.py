@@ -79,7 +79,7 @@ def foreign_option(options: Mapping[str, Any]) -> str | None:
     return None
 
 
-def for_marian(arch: Architecture, *, right_left: bool) -> str:
+def for_marian(arch: Architecture) -> str:
     """The YAML with which Marian builds this architecture."""
     kind = marian_type(arch)
     cell = "gru-nematus" if kind.startswith("nematus") else "gru"
@@ -102,7 +102,7 @@ def for_marian(arch: Architecture, *, right_left: bool) -> str:
         "tied-embeddings": tied_output and not tied_source,
         "tied-embeddings-src": tied_source and not tied_output,
         "tied-embeddings-all": tied_source and tied_output,
-        "right-left": right_left,
+        "right-left": arch.right_left,
     }
     return yaml.safe_dump(options) + "\0"
 

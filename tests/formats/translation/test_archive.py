@@ -5,6 +5,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import FormatError, NervWarning
+from nerv_jax.formats.translation import model_arrays
 from nerv_jax.formats.translation.network import Architecture, s2s_key
 from tests.support import assert_close, random_params
 from tests.translation_support import (
@@ -88,6 +89,8 @@ def test_old_dropout_scales_the_weights_once_also_when_saved_in_place(tmp_path):
     expected["ff_logit_W"] = 0.5 * weights["Wemb_dec"].T
     model = nj.load_model(path)
     assert_close(score(model), Plain(expected).forced(SOURCE, TARGET)[0])
+    with pytest.warns(NervWarning, match="scales them when it runs"):
+        nj.convert(path, tmp_path / "copy.npz")
     nj.save_model(path, model, overwrite=True)
     assert_same_model(nj.load_model(path), model)
     path = write_model(tmp_path, weights, nematus=options | {"model_version": 0.1})
@@ -156,6 +159,12 @@ def test_saving_keeps_shapes_and_options(tmp_path, name):
     nj.save_model(tmp_path / name, nj.load_model(path))
     assert nj.load_params(tmp_path / name) == nj.load_params(path)
     assert_same_model(nj.load_model(tmp_path / name), nj.load_model(path))
+
+
+def test_right_to_left_is_saved_even_without_the_models_metadata(tmp_path):
+    model = nj.load_model(write_model(tmp_path, make_weights(), marian="right-left: true"))
+    members = model_arrays(nj.Model(model.network, model.params))
+    assert b"right-left: true" in members["special:model.yml"].tobytes()
 
 
 def test_stacked_layers_are_told_from_their_keys(tmp_path):
