@@ -21,12 +21,19 @@ class _LogLines(tqdm):
 
 
 def progress_bar(
-    description: str, total: int | None, *, unit: str = "it", show: bool = True, delay: float = 0.0
+    description: str,
+    total: int | None,
+    *,
+    unit: str = "it",
+    show: bool = True,
+    delay: float = 0.0,
+    done: int = 0,
 ) -> tqdm:
     """A bar on stderr that appears after `delay` seconds and is cleared when closed."""
     options: dict[str, Any] = {
         "desc": description,
         "total": total,
+        "initial": done,
         "unit": unit,
         "unit_scale": unit == "B",
         "disable": not show,

@@ -4,6 +4,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Tolerances here are those of float32; `make bench` checks the kernels on a GPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Several simulated devices let sharding be tested anywhere. JAX reads this when it starts.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Tiny test models spend their time compiling, and gain nothing from optimised code.

@@ -67,9 +67,9 @@ class Bench:
         for entry, result in results.items():
             share = flops[entry] / (result.ms / 1000) / self.rate
             cells = [
-                entry.shape, entry.case, entry.contender, f"{result.ms:.4g}", f"±{result.spread:.0%}",
-                f"{result.ms / results[entries[0]].ms:.2f}", f"{share:.0%}",
-                f"{result.compile_seconds:.1f}", f"{result.gigabytes:.2f}",
+                entry.shape, entry.case, entry.contender, f"{result.ms:.4g}",
+                f"±{result.spread:.0%}", f"{result.ms / results[entries[0]].ms:.2f}",
+                f"{share:.0%}", f"{result.compile_seconds:.1f}", f"{result.gigabytes:.2f}",
             ]  # fmt: skip
             print("|", " | ".join(cells), "|", flush=True)
         return results

@@ -41,11 +41,6 @@ def build_language_model(config: ConfigView, vocab_size: int | None) -> "Network
         raise ConfigError(
             "language_model has no vocab_size. Set it, or pass vocab_size=len(vocabulary)."
         )
-    if vocab_size and config.vocab_size not in (0, vocab_size):
-        raise ConfigError(
-            f"language_model.vocab_size is {config.vocab_size}, but the vocabulary has "
-            f"{vocab_size} tokens. Leave it out; text.max_words limits the vocabulary."
-        )
     names = [*_MODEL_FIELDS, *filter(config.has, _OPTIONAL_MODEL_FIELDS)]
     settings: dict[str, Any] = {name: getattr(config, name) for name in names}
     return language_model(vocab_size or config.vocab_size, **settings)

@@ -54,7 +54,7 @@ class ModelConfig(ConfigView):
         return super().replace(**changes)
 
     def build(self, vocab_size: int | None = None) -> "Network":
-        """The `Network`. `vocab_size` is for a `language_model` that does not give its own."""
+        """The `Network`. `vocab_size` takes the place of a `language_model`'s own."""
         given = [name for name in ("language_model", "graph", "layers") if self.has(name)]
         if len(given) != 1:
             raise ConfigError(

@@ -6,7 +6,7 @@ import numpy as np
 
 from nerv_jax.compose.stages import Frames, Stream
 from nerv_jax.data.batch import Batch, Batches
-from nerv_jax.graph.padding import pad_slots, sequence_flags
+from nerv_jax.graph.padding import sequence_flags
 
 _SHUFFLED_FRAMES = 32768  # the size of Kaldi's randomizer
 
@@ -68,7 +68,10 @@ class FrameBatches(Batches):
         yield window(len(queues[0]))
 
     def _batch(self, columns: list[np.ndarray]) -> Batch:
+        spare = self._size - len(columns[0])
         present = np.arange(self._size) < len(columns[0])
-        inputs, *targets = (pad_slots(column, self._size)[None] for column in columns)
+        inputs, *targets = (
+            np.pad(c, [(0, spare)] + [(0, 0)] * (c.ndim - 1))[None] for c in columns
+        )
         flags = sequence_flags([1] * len(columns[0]), 1, self._size)
         return Batch(inputs, tuple(targets), flags, present)

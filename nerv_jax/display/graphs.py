@@ -16,7 +16,7 @@ _Arc = tuple[int, int, str]
 
 
 def network_html(network: Network) -> str:
-    """Layers with their output widths, connections with their delays, and a frame round each cycle."""
+    """Layers with their widths, connections with their delays, and a frame round each cycle."""
     wiring = network.wiring
     stages = components(wiring)
     names = [name for s in stages for name in (s.names if isinstance(s, Cycle) else [s.name])]
@@ -41,9 +41,9 @@ def network_html(network: Network) -> str:
     for row, (name, kind) in enumerate(labels):
         is_port = isinstance(nodes[row], End)
         box = tag(
-            "rect", x=left, y=_middle(row) - _BOX / 2, width=width, height=_BOX, rx=13 if is_port else 4,
-            fill="currentColor", fill_opacity=0 if is_port else 0.06, stroke="currentColor",
-            stroke_opacity=0.5,
+            "rect", x=left, y=_middle(row) - _BOX / 2, width=width, height=_BOX,
+            rx=13 if is_port else 4, fill="currentColor", fill_opacity=0 if is_port else 0.06,
+            stroke="currentColor", stroke_opacity=0.5,
         )  # fmt: skip
         caption = tag("tspan", name, font_weight="bold") + tag("tspan", kind, opacity=0.75)
         parts += [box, text(left + width / 2, _middle(row), Markup(caption), "middle")]

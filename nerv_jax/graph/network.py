@@ -1,6 +1,7 @@
 """`Network`: named layers and time-delayed connections."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from types import MappingProxyType
@@ -9,7 +10,15 @@ from typing import Any
 import jax
 from jax import Array
 
-from nerv_jax.errors import DataError, FormatError, MissingKeyError, WiringError, nearest
+from nerv_jax.errors import (
+    DataError,
+    FormatError,
+    MissingKeyError,
+    NervWarning,
+    WiringError,
+    listing,
+    nearest,
+)
 from nerv_jax.graph import checks, schedule
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_connection, resolve
 from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
@@ -78,16 +87,20 @@ class Network:
     def init(self, key: Array, params: Mapping[str, Array] | None = None) -> ParamRepo:
         """Parameters on the device: those in `params`, and the others drawn with `key`.
 
-        A parameter's values depend on `key` and its id only.
+        A parameter's values depend on `key` and its id only. A given id that the network does
+        not use is left out, with a warning.
         """
         given = params if isinstance(params, ParamRepo) else ParamRepo(params or {})
         specs = self._wiring.params
+        if unused := [id for id in given if id not in specs]:
+            lacking = [id for id in specs if id not in given]
+            hint = nearest(unused[0], lacking) if lacking else ""
+            if len(unused) == len(given):
+                raise MissingKeyError(f"The network has none of {listing(unused)}.{hint}")
+            message = f"The network does not use {listing(unused)}, which it leaves out.{hint}"
+            warnings.warn(message, NervWarning, stacklevel=2)
+            given = given.remove(unused)
         for id, value in given.items():
-            if id not in specs:
-                raise MissingKeyError(
-                    f"The network has no parameter {id!r}.{nearest(id, specs)} Rename it, or "
-                    "drop it with params.remove()."
-                )
             checks.check_param(self._wiring, id, value)
         drawn = {
             id: spec.init(jax.random.fold_in(key, name_number(id)), spec.shape)

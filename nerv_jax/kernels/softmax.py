@@ -29,9 +29,11 @@ def output_cross_entropy(
     """
     rows, targets = x.reshape(-1, x.shape[-1]), ids.reshape(-1)
     loss = functools.partial(_fused, "vd" if transposed else "dv", tuning, weight, bias)
-    blocks = -(-len(rows) * len(bias) // tuning.logit_limit())
-    if blocks <= 1:
+    logits = len(rows) * len(bias)
+    if logits <= tuning.logit_limit():
         return loss(rows, targets).reshape(ids.shape)
+    # Once they are computed twice anyway, small blocks cost little more and save much memory.
+    blocks = -(-4 * logits // tuning.logit_limit())
     size = -(-len(rows) // blocks)
     extra = -len(rows) % size
     split = (

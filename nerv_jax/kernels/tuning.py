@@ -72,7 +72,7 @@ class Tuning:
 
     def logit_limit(self) -> int:
         """Past this many logits the loss works in blocks and computes each block twice."""
-        return self.max_logits or (2**28 if on_gpu() else 2**26)
+        return self.max_logits or (2**29 if on_gpu() else 2**27)
 
 
 def on_gpu() -> bool:

@@ -49,7 +49,10 @@ class Pass:
         batches = self._prepared(data.epoch(epoch) if isinstance(data, Batches) else data, label)
         _skip(batches, position)
         total = operator.length_hint(data) or None
-        with progress_bar(label, total, unit="batch", show=self._progress, delay=0.5) as bar:
+        bar = progress_bar(
+            label, total, unit="batch", show=self._progress, delay=0.5, done=position.batches
+        )
+        with bar:
             for stack, group in self._stacker(batches):
                 slots = self._devices.slots_for(stack.chunk.present.shape[-1])
                 if moving.carry is None or slots_of(moving.carry) not in (slots, None):

@@ -48,7 +48,10 @@ def train_language_model(
     text goes to the logger "nerv_jax".
     """
     for path in filter(None, (train, valid)):
-        existing(path)
+        if not existing(path).is_file():
+            raise UsageError(
+                f"{path} is a folder or a pipe. Name a text file, which may be gzipped."
+            )
     stored = Path(out).expanduser() / layout.CONFIG
     if not isinstance(config, TrainerConfig):
         config = config or (stored if resume and stored.exists() else "default")
@@ -63,7 +66,9 @@ def train_language_model(
         if valid is not None:
             corpus = _corpus(valid, vocabulary, folder)
             valid_data = evaluation_batches(corpus, independent, config.run.eval_batch_size)
-        trainer = Trainer.from_config(config, len(vocabulary))
+        if config.model_config.has("language_model"):
+            config = config.override([f"vocab_size={len(vocabulary)}"])
+        trainer = Trainer.from_config(config)
         state = trainer.init(jax.random.key(config.seed))
         _LOG.info(f"model: {sum(value.size for value in state.params.values()):,} parameters")
         folder.model_metadata = {INDEPENDENT: independent}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ import optax
 from jax import Array
 
 from nerv_jax.data.batch import Batch, as_batch
-from nerv_jax.errors import UsageError, check_choice
+from nerv_jax.errors import UsageError, check_choice, listing
 from nerv_jax.files.paths import PathLike
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
@@ -75,6 +76,7 @@ class Trainer:
         progress: bool = True,
     ) -> None:
         self.network = network
+        self._progress = progress
         self._rule = as_rule(optimizer)
         self._schedule = schedule or EpochSchedule()
         self._objective = Objective(network, loss, metrics or {}, outputs)
@@ -116,6 +118,8 @@ class Trainer:
         whole = self.network.init(draw_key, params)
         masters = whole.replace(self._checked(whole))
         drawn = tuple(id for id in whole if id not in (params or {}))
+        if params and drawn and self._progress:
+            print(f"Drawn afresh, as they were not given: {listing(drawn)}", file=sys.stderr)
         step = jnp.zeros((), jnp.int32)
         return TrainState(masters, self._rule.init(masters), dropout_key, step, drawn=drawn)
 

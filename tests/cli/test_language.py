@@ -69,7 +69,7 @@ def test_token_by_token_use_gives_the_score(run):
     total, carry, last = 0.0, None, vocabulary.eos_id
     for token in vocabulary.encode(LINES[0]):
         log_probabilities, carry = nj.next_token(model, [last], carry)
-        total, last = total + log_probabilities[0, token], token
+        total, last = total + float(log_probabilities[0, token]), token
     assert nj.score(model, vocabulary, LINES[0]) == pytest.approx([total], abs=1e-4)
 
 

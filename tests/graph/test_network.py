@@ -8,7 +8,14 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax import layers
-from nerv_jax.errors import DataError, FormatError, MissingKeyError, ParamError, WiringError
+from nerv_jax.errors import (
+    DataError,
+    FormatError,
+    MissingKeyError,
+    NervWarning,
+    ParamError,
+    WiringError,
+)
 from tests.support import assert_close, normal, outputs_and_gradients, random_flags, random_params
 
 PARTS = {"mix": layers.Sum(), "tanh": layers.Tanh(), "out": layers.Affine(3, 2)}
@@ -88,6 +95,16 @@ def test_only_what_the_outputs_need_is_run_and_dropout_needs_a_key():
 def test_initial_weights_depend_on_the_id_alone():
     deeper = nj.language_model(7, 4, 2).init(jax.random.key(0))
     assert deeper.remove("lstm1.*") == LM.init(jax.random.key(0))
+
+
+def test_given_parameters_that_the_network_does_not_use_are_named():
+    params = random_params(LM)
+    with pytest.warns(NervWarning, match=r"not use 'out\.b'.*Did you mean 'out\.bias'"):
+        assert list(LM.init(jax.random.key(0), params.rename({"out.bias": "out.b"}))) == list(
+            params
+        )
+    with pytest.raises(MissingKeyError, match="has none of 'W'"):
+        LM.init(jax.random.key(0), {"W": np.ones(2, np.float32)})
 
 
 def test_cut_sequences_are_refused_by_the_layer_that_needs_them_whole():

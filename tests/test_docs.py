@@ -1,0 +1,42 @@
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The other pages show calls on the reader's own files.
+SELF_CONTAINED = ["README", "concepts", "layers", "training", "language-models"]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.stem in SELF_CONTAINED], ids=lambda p: p.stem
+)
+def test_the_python_blocks_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    assert blocks
+    exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    linked = {
+        page: {
+            (page.parent / target).resolve()
+            for target in re.findall(
+                r"\]\((?!https?:)([\w./-]+)[)#]", page.read_text(encoding="utf-8")
+            )
+        }
+        for page in PAGES
+    }
+    assert not [target for targets in linked.values() for target in targets if not target.exists()]
+    assert {page.resolve() for page in PAGES[1:]} <= linked[PAGES[0]]
+
+
+def test_the_examples_in_docstrings_hold():
+    sources = [p for p in ROOT.glob("nerv_jax/**/*.py") if b">>> " in p.read_bytes()]
+    names = [".".join(p.relative_to(ROOT).with_suffix("").parts) for p in sources]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert results and not any(result.failed for result in results)
