@@ -5,13 +5,13 @@
     python benchmarks/checkpoints.py memory
 
 Files are read from the page cache. Our saves end by flushing to disk, so the libraries' saves are
-timed both as they are and with that flush.
+timed both as they are and with that flush. A time is the best of several in a row, because in a
+virtual machine the first touch of fresh memory can cost more than the work.
 """
 
 import argparse
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -91,28 +91,28 @@ def remove(path):
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
+def best_times(path, save, load, arrays, repeats):
+    """The least seconds of a load, of a save, and of a save with its flush."""
+    saves = []
+    for _ in range(repeats):
+        remove(path)
+        plain = seconds(save, path, arrays)
+        saves.append((plain, plain + seconds(flush, path)))
+    loads = [seconds(load, path) for _ in range(repeats)]
+    remove(path)
+    return min(loads), *map(min, zip(*saves, strict=True))
+
+
 def speed(folder, arrays, formats, repeats):
     repo = adopt(dict(arrays))
-    print("format: median seconds of our load, their load, our save, their save, that + flush")
+    print("format: best seconds of our load, their load, our save, their save, that + flush")
     for name in (name for name in formats if name != "marian"):
-        save, load = library(name)
-        ours, theirs = (folder / f"{who}{SUFFIXES[name]}" for who in ("ours", "theirs"))
-        rows = []
-        for values in [repo.select("layer0.*"), *[repo] * repeats]:  # the first only imports
-            plain = seconds(save, theirs, dict(values))
-            flushed = plain + seconds(flush, theirs)
-            their_load = seconds(load, theirs)
-            if name == "torch":
-                our_save, our_load = float("nan"), seconds(nj.load_params, theirs)
-            else:
-                remove(theirs)
-                our_save = seconds(nj.save_params, ours, values)
-                our_load = seconds(nj.load_params, ours)
-            rows.append((our_load, their_load, our_save, plain, flushed))
-            remove(ours)
-            remove(theirs)
-        medians = map(statistics.median, zip(*rows[1:], strict=True))
-        print(f"{name}:", *(f"{value:.2f}" for value in medians), flush=True)
+        path = folder / f"x{SUFFIXES[name]}"
+        theirs = best_times(path, *library(name), arrays, repeats)
+        ours = best_times(path, partial(write, name), nj.load_params, repo, repeats)
+        our_save = float("nan") if name == "torch" else ours[1]
+        figures = ours[0], theirs[0], our_save, *theirs[1:]
+        print(f"{name}:", *(f"{value:.2f}" for value in figures), flush=True)
 
 
 def bytes_read():

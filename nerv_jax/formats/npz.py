@@ -110,7 +110,7 @@ def _read(file: IO[bytes], archive: zipfile.ZipFile, member: _Member) -> np.ndar
 
 
 def _blocks(array: np.ndarray) -> Iterator[memoryview]:
-    """Pieces small enough to be still in the cache when their checksum is taken."""
+    """The array's memory in pieces, so that zipfile never copies much of it."""
     memory = raw_bytes(array).data
     return (memory[start : start + _BLOCK] for start in range(0, array.nbytes, _BLOCK))
 

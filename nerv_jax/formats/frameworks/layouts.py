@@ -182,7 +182,9 @@ def _cell(
     )
     kind = _CELL_OF_GATES.get(width // hidden) if hidden and not width % hidden else None
     # Two 16-bit biases are summed in float32, which is what our layers compute in.
-    zeros: np.ndarray = np.zeros(width, np.float64 if input_weight.dtype == np.float64 else np.float32)
+    zeros: np.ndarray = np.zeros(
+        width, np.float64 if input_weight.dtype == np.float64 else np.float32
+    )
     first, second = (
         zeros if b is None else b.astype(zeros.dtype) for b in (input_bias, recurrent_bias)
     )
