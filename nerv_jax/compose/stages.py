@@ -18,7 +18,7 @@ from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
 from nerv_jax.kernels.tuning import Tuning, on_gpu
-from nerv_jax.layers.base import SequenceLayer
+from nerv_jax.layers.base import Layer, SequenceLayer
 from nerv_jax.layers.splice import Splice
 
 Tag = TypeVar("Tag")
@@ -39,7 +39,7 @@ def split(network: Network, port: str) -> tuple[str | None, Network | None]:
 
     Either is None if there is nothing for it to do. The chain has the network's parameter ids.
     """
-    feed, tail = feed_of(network, port), {}
+    feed, tail = feed_of(network, port), dict[str, Layer]()
     if feed.delay:
         return port, None
     while (name := feed.source.layer) != INPUT:

@@ -174,6 +174,9 @@ def flattened(first: Part, rest: Sequence[Part] = ()) -> list[Part]:
     pending = [first, *rest]
     while pending:
         part = pending.pop(0)
+        # A user's subclass of one of our layers may compute something else.
+        if not type(getattr(part.layer, "cell", part.layer)).__module__.startswith("nerv_jax."):
+            raise part.refused("the format")
         if isinstance(part.layer, Nested | NestedFrames):
             pending[:0] = _chain_of(part.layer.network, part)
         elif not isinstance(part.layer, Identity | ClipErrors):

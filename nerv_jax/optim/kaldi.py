@@ -77,7 +77,9 @@ def kaldi(
         leaves = (jax.tree.leaves(tree) for tree in (gradients, state.correction, params))
         results = [one(*parts) for parts in zip(*leaves, state.settings, strict=True)]
         structure = jax.tree.structure(gradients)
-        updates, correction = (structure.unflatten([r[k] for r in results]) for k in range(2))
+        updates, correction = (
+            jax.tree.unflatten(structure, [r[k] for r in results]) for k in (0, 1)
+        )
         return updates, KaldiState(optax.safe_increment(state.steps), correction, state.settings)
 
     return Rule(init, update, reduction="sum", learning_rate=rate_of)

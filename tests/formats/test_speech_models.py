@@ -224,6 +224,7 @@ def test_rare_and_old_forms(load):
         ("kaldi", [L.LSTM(2, 2, reverse=True)], "'layer1' is LSTM"),
         ("kaldi", [L.Affine([2, 2], 2)], "'layer1' has several inputs"),
         ("kaldi", [L.Affine(2, 2), L.SoftmaxCrossEntropy()], "'layer2'.*Softmax in place of"),
+        ("tnet", [type("Mine", (L.Sigmoid,), {"__module__": "mine"})(2)], "'layer1' is Mine"),
         ("tnet", [L.Sigmoid()], "width of layer 'layer1' is open"),
     ],
 )

@@ -45,11 +45,12 @@ def test_command_lowers_held_out_loss_and_writes_the_models_own_format(cli):
     for name, features in (("train", TRAIN), ("valid", VALID)):
         write_features(f"{name}.ark", features)
         write_features(f"ark,t:{name}.ali", labels(features))
-    result = cli(
-        *"train --model start.tnet --train train.ark --labels train.ali --valid valid.ark".split(),
-        *"--valid-labels valid.ali --out tuned.nnet --epochs 4 --set batch_size=16".split(),
-        *"--set opt_config.learning_rate=0.05".split(),
+    command = (
+        "train --model start.tnet --train train.ark --labels train.ali --valid valid.ark "
+        "--valid-labels valid.ali --out tuned.nnet --epochs 4 --set batch_size=16 "
+        "--set opt_config.learning_rate=0.05"
     )
+    result = cli(*command.split())
     assert result.status == 0, result.err
     assert registry.identify("tuned.nnet")[1] == "tnet"
     tuned = nj.load_model("tuned.nnet")

@@ -78,7 +78,7 @@ def _value(source: Scanner, token: str, read: Callable[[Scanner, str], Any] = it
 def _options(source: Scanner, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Optional tokens in any order; each value is of the type of its default."""
     values = dict(defaults)
-    readers = {bool: items.boolean, int: items.integer, float: items.number}
+    readers: dict[type, Any] = {bool: items.boolean, int: items.integer, float: items.number}
     while (token := items.next_tag(source)) in defaults:
         values[token] = _value(source, token, readers[type(defaults[token])])
     return values
@@ -138,7 +138,8 @@ def _rbm(source: Scanner, dim_in: int, dim_out: int) -> Part:
 def _convolution(source: Scanner, dim_in: int, dim_out: int) -> Part:
     sizes = [_value(source, f"<Patch{name}>") for name in ("Dim", "Step", "Stride")]
     layer = kaldi.BandConvolution(dim_in, dim_out, *sizes)
-    values, params = _options(source, settings.defaults(settings.AFFINE)), {}
+    values = _options(source, settings.defaults(settings.AFFINE))
+    params: dict[str, Any] = {}
     for token, slot in (("<Filters>", "weight"), ("<Bias>", "bias")):
         items.expect(source, token)
         params |= _arrays(source, layer, [slot])

@@ -54,12 +54,12 @@ def _in_kaldis_terms(part: Part) -> Part:
             layer = kaldi.BandConvolution(dim_in, dim_out, dim_in // count, dim_in // count, dim_in)
             part = dataclasses.replace(part, frozen=part.frozen or not trainable)
             return part.becoming(layer, bias=params.get("bias", _zeros(dim_out // count)))
-        case tnet.BlockDiagonal(inputs=inputs, outputs=outputs):
+        case tnet.BlockDiagonal(outputs=outputs):
             *weights, joined_bias = params.values()
             biases = np.split(joined_bias, np.cumsum(outputs)[:-1])
             blocks = [
-                [Part(layers.Affine(*sizes), {"weight": weight, "bias": own})]
-                for *sizes, weight, own in zip(inputs, outputs, weights, biases, strict=True)
+                [Part(layers.Affine(len(weight), len(own)), {"weight": weight, "bias": own})]
+                for weight, own in zip(weights, biases, strict=True)
             ]
             array = chain.block_array(blocks, dim_in, dim_out)
             return part.becoming(array.layer, **array.params)
