@@ -57,8 +57,9 @@ class _Normalising(Layer):
         return results
 
     def _scaled(self, x: Array, gain: Array) -> Array:
+        variance = x.var(axis=-1, keepdims=True)  # in two passes, unlike the default
         epsilon = _EPSILON[str(self.norm)]
-        return jax.nn.standardize(x, epsilon=epsilon, algorithm="stable") * row(gain, x)
+        return jax.nn.standardize(x, variance=variance, epsilon=epsilon) * row(gain, x)
 
 
 @register("NematusDense")

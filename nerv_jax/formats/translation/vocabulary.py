@@ -93,8 +93,8 @@ def _text(path: Path) -> str:
 
 
 def _line_entries(text: str, path: Path) -> Iterator[_Entry]:
-    for id, word in enumerate(text.rstrip("\n").split("\n") if text else []):
-        if not word:
+    for id, word in enumerate(text.rstrip("\n \t").split("\n") if text else []):
+        if not word.strip(" \t"):
             raise FormatError(f"{path}, line {id + 1} is empty. Each line holds the word of an id.")
         yield word.strip(" \t"), id, f", line {id + 1}"
 

@@ -81,7 +81,7 @@ def test_a_word_that_is_not_utf8_is_kept_and_reported(tmp_path):
     ("name", "text", "message"),
     [
         ("v.pkl", pickle.dumps({"eos": 0}), "pickles are never loaded"),
-        ("v.txt", "</s>\n\n<unk>\n", "line 2 is empty"),
+        ("v.txt", "</s>\n \n<unk>\n", "line 2 is empty"),
         ("v.txt", "</s>\n<unk>\na\na\n", "line 4: 'a' has the ids 2 and 3"),
         ("v.txt", "</s>: 0\n<unk>: 1\n", "no line '</s>'"),
         ("v.txt", b"a\0b\0", "binary data"),
