@@ -18,11 +18,13 @@ from .data.packing import pack_sequences as pack_sequences
 from .data.stream import chunk_stream as chunk_stream
 from .data.vocabulary import Vocabulary as Vocabulary
 from .data.whole import batch_sequences as batch_sequences
+from .decode.forward import forward as forward
 from .decode.language import next_token as next_token
 from .decode.rescoring import rescore as rescore
 from .decode.sampling import sample as sample
 from .decode.scoring import evaluate_text as evaluate_text
 from .decode.scoring import score as score
+from .decode.translator import Translator as Translator
 from .errors import NervError as NervError
 from .formats.api import convert as convert
 from .formats.api import load_model as load_model
@@ -31,6 +33,7 @@ from .formats.api import save_model as save_model
 from .formats.api import save_params as save_params
 from .formats.features import read_features as read_features
 from .formats.features import read_labels as read_labels
+from .formats.features import write_features as write_features
 from .formats.frameworks import export_weights as export_weights
 from .formats.frameworks import import_weights as import_weights
 from .formats.inspection import average as average
@@ -48,6 +51,9 @@ from .kernels.tuning import Tuning as Tuning
 from .params.placement import DEVICE as DEVICE
 from .params.placement import HOST as HOST
 from .params.repo import ParamRepo as ParamRepo
+from .params.trees import repo_to_tree as repo_to_tree
+from .params.trees import tree_to_repo as tree_to_repo
+from .train.frames import fine_tune as fine_tune
 from .train.state import Evaluation as Evaluation
 from .train.state import History as History
 from .train.state import Report as Report

@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,8 +37,8 @@ app = typer.Typer(
 
 for _name, _target in _COMMANDS.items():
     _module, _function = _target.split(":")
-    if find_spec(f"nerv_jax.cli.{_module}"):
-        app.command(_name)(getattr(import_module(f"nerv_jax.cli.{_module}"), _function))
+    _found = import_module(f"nerv_jax.cli.{_module}")
+    app.command(_name, cls=getattr(_found, "Command", None))(getattr(_found, _function))
 
 
 def _print_version(asked: bool) -> None:

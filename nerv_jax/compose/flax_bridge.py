@@ -52,6 +52,21 @@ class _Frozen:
         }
         self.values = {slot: variable.get_value() for slot, (_, variable) in self._params.items()}
 
+    def __eq__(self, other: object) -> bool:
+        """Whether the two compute alike, given the same parameters and key."""
+        if not isinstance(other, _Frozen):
+            return NotImplemented
+        mine, theirs = (jax.tree.map(np.shape, side.values) for side in (self, other))
+        if (self._graph, mine) != (other._graph, theirs):
+            return False
+        fixed = (
+            jax.tree.leaves(nnx.filter_state(s._rest, nnx.Not(nnx.RngState))) for s in (self, other)
+        )
+        return all(map(np.array_equal, *fixed))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.values))
+
     def specs(self) -> dict[str, Param]:
         return {
             slot: Param(value.shape, functools.partial(lambda value, *_: value, value))

@@ -1,4 +1,4 @@
-"""Repos, inspections and diffs as tables."""
+"""Repos and diffs as tables."""
 
 import itertools
 from typing import Any
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from nerv_jax.display.markup import BLUE, RED, svg, table, tag
-from nerv_jax.formats.inspection.comparison import Diff
 from nerv_jax.formats.inspection.text import size_text
 from nerv_jax.params.placement import placement_of
 from nerv_jax.params.repo import ParamRepo
@@ -30,9 +29,11 @@ def repo_html(repo: ParamRepo) -> str:
     return table(head, rows, caption, right=(4, 5))
 
 
-def diff_html(diff: Diff) -> str:
-    """A row for each difference."""
-    return table(("id", "difference"), diff.differences()[:_MOST_ROWS], diff.summary())
+def differences_html(differences: list[tuple[str, str]], summary: str) -> str:
+    """A row for each difference that `diff` found."""
+    if len(differences) > _MOST_ROWS:
+        summary += f". The first {_MOST_ROWS} of {len(differences)} differences are shown"
+    return table(("id", "difference"), differences[:_MOST_ROWS], summary)
 
 
 def _row(id: str, value: Any) -> list[object]:

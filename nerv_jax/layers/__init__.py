@@ -10,6 +10,7 @@ from nerv_jax.layers.activations import (
     Softmax,
     Tanh,
 )
+from nerv_jax.layers.attention import Attention
 from nerv_jax.layers.base import Context, Layer, Param, Port, SequenceLayer, Whole
 from nerv_jax.layers.combiners import Concat, Product, Split, Sum
 from nerv_jax.layers.dropout import Dropout
@@ -19,6 +20,7 @@ from nerv_jax.layers.losses import Loss, Penalty, SoftmaxCrossEntropy, SquaredEr
 from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Cell, LinearRecurrence
 from nerv_jax.layers.registry import register
+from nerv_jax.layers.splice import Splice
 
 __all__ = [
     "GELU",
@@ -26,6 +28,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "Affine",
+    "Attention",
     "Bias",
     "Bidirectional",
     "Cell",
@@ -53,6 +56,7 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "SoftmaxCrossEntropy",
+    "Splice",
     "Split",
     "SquaredError",
     "Sum",

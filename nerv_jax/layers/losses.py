@@ -20,6 +20,8 @@ from nerv_jax.layers.registry import register
 class Loss(Layer):
     """Base of layers whose first input is a prediction, which is what a model shows of them."""
 
+    # The factor that makes a loss of the output: -1 for a log-likelihood.
+    sign: ClassVar[float] = 1.0
     # True: in a network with such an output, those that are no losses are not minimised.
     excludes_other_outputs: ClassVar[bool] = False
 

@@ -29,7 +29,8 @@ class NervSoftmaxCE(Loss):
     """
 
     classes: int
-    sign: ClassVar[float] = -1.0  # the factor that makes a loss of the output
+    sign: ClassVar[float] = -1.0
+    excludes_other_outputs: ClassVar[bool] = True
     finite: ClassVar[bool] = True
 
     def input_ports(self) -> Sequence[Port]:

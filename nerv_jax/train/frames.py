@@ -39,7 +39,7 @@ from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers import Dropout
-from nerv_jax.optim.kaldi import kaldi, own_settings
+from nerv_jax.optim.kaldi_rule import kaldi, own_settings
 from nerv_jax.params.ids import match_ids
 from nerv_jax.params.placement import HOST
 from nerv_jax.train import acoustic

@@ -9,15 +9,16 @@ from jax import Array
 from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError, UsageError
 from nerv_jax.graph import checks
-from nerv_jax.graph.connections import OUTPUT
+from nerv_jax.graph.connections import OUTPUT, End
 from nerv_jax.graph.execution import Carry, Chunk, execute
 from nerv_jax.graph.model import prediction_ports
+from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Axis
 from nerv_jax.kernels.borders import SEQ_NORM, zero_padding
 from nerv_jax.kernels.tuning import Tuning
-from nerv_jax.layers.base import Context, Params
+from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.losses import Loss, Penalty
 
 Measure = Callable[[Any, Any, Array], Array]
@@ -49,21 +50,15 @@ class Objective:
             raise UsageError(f"The metric name {reserved.pop()!r} is taken. Choose another.")
         self.network, self.wiring = network, network.wiring
         self._measures = ({LOSS: loss} if loss else {}) | dict(metrics)
-        own = {
-            f"{OUTPUT}[{number}]": isinstance(network.layers.get(feed.source.layer), Penalty)
+        makers = {
+            f"{OUTPUT}[{number}]": _maker(network, feed.source)
             for number, feed in enumerate(self.wiring.feeds[OUTPUT], start=1)
         }
-        self._penalties = [port for port, is_penalty in own.items() if is_penalty]
-        self._losses = [] if loss else [port for port in own if port not in self._penalties]
-        makers = [network.layers.get(feed.source.layer) for feed in self.wiring.feeds[OUTPUT]]
-        costs = {p: maker for p, maker in zip(own, makers, strict=True) if isinstance(maker, Loss)}
-        if any(cost.excludes_other_outputs for cost in costs.values()):
-            self._losses = [port for port in self._losses if port in costs]
-        if not loss and not self._losses:
-            raise UsageError("The network's outputs are all penalties. Add a loss, or give loss=.")
+        self._penalties = [port for port, maker in makers.items() if isinstance(maker, Penalty)]
+        self._losses = {} if loss else _loss_signs(network, makers)
         shown = [outputs] if isinstance(outputs, str) else outputs or prediction_ports(network)
         self._shown = list(shown) if self._measures else []
-        self._ports = self._losses + self._penalties + self._shown
+        self._ports = [*self._losses, *self._penalties, *self._shown]
         self.names = [LOSS, *metrics]
         self._whole = checks.whole_sequence_layers(self.wiring, self.plan(Tuning()))
 
@@ -102,14 +97,47 @@ class Objective:
         }
         sums: Sums = {}
         if self._losses:
-            total = sum((values[port].sum() for port in self._losses), jnp.zeros(()))
-            sums[LOSS] = total, mask_of(data.chunk, axes[self._losses[0]]).sum()
+            total = sum((sign * values[p].sum() for p, sign in self._losses.items()), jnp.zeros(()))
+            sums[LOSS] = total, mask_of(data.chunk, axes[self._ports[0]]).sum()
         for name, measure in self._measures.items():
             mask = mask_of(data.chunk, axes[self._shown[0]])
             shown = [values[port] for port in self._shown]
             sums[name] = _measured(name, measure, shown, data, mask)
         penalties = (values[port].sum() for port in self._penalties)
         return sum(penalties, sums[LOSS][0]), (sums, carry)
+
+
+def _maker(network: Network, source: End) -> Layer | None:
+    """The layer that computes a port, looking into nested networks."""
+    layer = network.layers.get(source.layer)
+    if isinstance(layer, Nested | NestedFrames):
+        return _maker(layer.network, layer.network.wiring.feeds[OUTPUT][source.port].source)
+    return layer
+
+
+def _loss_signs(network: Network, makers: Mapping[str, Layer | None]) -> dict[str, float]:
+    """The outputs to minimise, each with the factor that makes a loss of it."""
+    costs = {port: maker for port, maker in makers.items() if isinstance(maker, Loss)}
+    if not any(cost.sign < 0 for cost in costs.values()) and _has_likelihood(network):
+        raise UsageError(
+            "The network computes a log-likelihood that is not itself an output, so it is not "
+            "known what to minimise. Give loss=, with outputs= for the port that it reads."
+        )
+    if not any(cost.excludes_other_outputs for cost in costs.values()):
+        others = [port for port, maker in makers.items() if not isinstance(maker, Penalty)]
+        if not others:
+            raise UsageError("The network's outputs are all penalties. Add a loss, or give loss=.")
+        return {port: costs[port].sign if port in costs else 1.0 for port in others}
+    return {port: cost.sign for port, cost in costs.items()}
+
+
+def _has_likelihood(network: Network) -> bool:
+    return any(
+        _has_likelihood(layer.network)
+        if isinstance(layer, Nested | NestedFrames)
+        else isinstance(layer, Loss) and layer.sign < 0
+        for layer in network.layers.values()
+    )
 
 
 def mask_of(chunk: Chunk, axis: Axis) -> Array:

@@ -37,6 +37,18 @@ def test_a_module_is_a_layer_of_which_only_the_params_train():
     assert not any(np.array_equal(trained.params[id], state.params[id]) for id in state.params)
 
 
+def test_modules_of_one_structure_share_a_vmap_and_keep_their_own_weights():
+    blocks = [Block(nnx.Rngs(seed)) for seed in range(3)]
+    blocks[2].norm.mean[...] += 1
+    array = nj.BlockArray(blocks)
+    assert array.groups == ((0, 1), (2,))
+    network = nj.sequential(array=array)
+    (y,), _ = network.apply(network.init(jax.random.key(0)), [np.tile(X, 3)])
+    for block in blocks:
+        block.eval()
+    assert_close(y, np.concatenate([block(X) for block in blocks], axis=-1))
+
+
 def test_a_flax_cell_is_a_recurrent_layer():
     cell = nnx.LSTMCell(3, 4, rngs=nnx.Rngs(0))
     network = nj.sequential(cell=cell)

@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 
 import nerv_jax as nj
 from nerv_jax import errors
-from nerv_jax.optim.nerv import nerv
+from nerv_jax.optim.nerv_rule import nerv
 from tests import conformance
 from tests.support import assert_close, normal, outputs_and_gradients, random_params
 
@@ -213,12 +213,7 @@ def test_the_trainer_trains_a_nerv_model_on(tmp_path):
     types = {"a_ltp": {"type": "nerv.LinearTransParam"}, "a_bp": {"type": "nerv.BiasParam"}}
     params = nj.ParamRepo({"a_ltp": normal(1, 3, 2), "a_bp": normal(2, 1, 2)}, types)
     network, frames, labels = nj.nerv_network(table, connections), X[0], np.array([1, 0])
-    trainer = nj.Trainer(
-        network,
-        nerv(0.8, batch_size=2, momentum=0.9, weight_cost=0.1),
-        loss=lambda log_likelihood, targets, mask: -log_likelihood,
-        outputs="<output>[1]",
-    )
+    trainer = nj.Trainer(network, nerv(0.8, batch_size=2, momentum=0.9, weight_cost=0.1))
     batches = nj.batch_sequences(list(frames[:, None]), list(labels[:, None]), 2, labels="frame")
     state, _ = trainer.epoch(trainer.init(jax.random.key(0), params), batches)
     nj.save_params(tmp_path / "x.nerv", state.params)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from nerv_jax.errors import UsageError
@@ -50,6 +51,14 @@ class Diff:
         return text.strict_json({field: getattr(self, field) for field in fields})
 
     def __repr__(self) -> str:
+        rows = [(text.shown(id), what) for id, what in self._differences()]
+        return "\n".join([*text.table(rows, left=2), self._summary()])
+
+    def _repr_html_(self) -> str:
+        show = import_module("nerv_jax.display.tables").differences_html
+        return show(self._differences(), self._summary())
+
+    def _differences(self) -> list[tuple[str, str]]:
         found = [(id, f"only in {self.names[0]}") for id in self.only_first]
         found += [(id, f"only in {self.names[1]}") for id in self.only_second]
         found += [(id, f"shapes {a} and {b}") for id, (a, b) in self.shapes.items()]
@@ -57,14 +66,16 @@ class Diff:
         found += [
             (id, f"largest error {e:.3g}") for id, e in self.errors.items() if e > self.tolerance
         ]
+        return sorted(found)
+
+    def _summary(self) -> str:
         verdict = f"equal within {self.tolerance:g}" if self.tolerance else "equal"
         summary = f"{verdict if self.equal else 'different'}: "
         summary += f"{text.counted(len(self.errors), 'array')} compared"
         if self.largest_error:
             worst = max(self.errors, key=self.errors.__getitem__)
             summary += f", largest error {self.largest_error:.3g} in {text.shown(worst)}"
-        rows = [(text.shown(id), what) for id, what in sorted(found)]
-        return "\n".join([*text.table(rows, left=2), summary])
+        return summary
 
 
 def diff(
