@@ -24,6 +24,7 @@ from .decode.rescoring import rescore as rescore
 from .decode.sampling import sample as sample
 from .decode.scoring import evaluate_text as evaluate_text
 from .decode.scoring import score as score
+from .decode.translator import Translation as Translation
 from .decode.translator import Translator as Translator
 from .errors import NervError as NervError
 from .formats.api import convert as convert

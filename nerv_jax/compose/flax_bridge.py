@@ -46,7 +46,8 @@ class _Frozen:
 
     def __init__(self, module: nnx.Module) -> None:
         self.name = type(module).__name__
-        self._graph, params, self._rest = nnx.split(nnx.clone(module), nnx.Param, ...)
+        pieces: Any = nnx.split(nnx.clone(module), nnx.Param, ...)
+        self._graph, params, self._rest = pieces
         self._params = {
             ".".join(map(str, path)): (path, v) for path, v in nnx.to_flat_state(params)
         }

@@ -91,7 +91,8 @@ class Packed(Batches):
 
     def with_positions(self, epoch: int) -> Iterator[tuple[Batch, np.ndarray]]:
         """Each batch with `[time, batch]`: where its frames lie in the flat arrays."""
-        places, running, first = self._places(epoch), [], 0
+        places, first = self._places(epoch), 0
+        running: list[_Place] = []
         waiting = next(places, None)
         while waiting or running:
             while waiting and waiting.time < first + self._steps:

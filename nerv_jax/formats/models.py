@@ -46,7 +46,7 @@ def read(path: Path, name: str) -> "Model":
 
 def write(path: PathLike, name: str, model: "Model", overwrite: bool) -> None:
     """Write `model` atomically in the format `name`."""
-    if name in _TRANSLATION_FORMATS and "translation" in model.metadata:
+    if name in _TRANSLATION_FORMATS and not _TRANSLATION_IDS.isdisjoint(model.params):
         registry.write_arrays(path, name, Arrays.of(_translation().model_arrays(model)), overwrite)
         return
     writer = registry.named(name).write_model
@@ -110,6 +110,8 @@ def _to_rebuild(path: PathLike, name: str, source: Source) -> Structure | None:
     if not structure.beside_whole_file:
         return structure if name in _TRANSLATION_FORMATS else None
     if structure.metadata["translation"].get("rescaled"):
+        if name in _TRANSLATION_FORMATS:
+            return structure
         warnings.warn(
             f"{path} gets the weights as stored, but {source.path} scales them when it runs. For "
             "a file that needs no options beside it, use save_model(target, load_model(source)).",

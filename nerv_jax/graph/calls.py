@@ -41,7 +41,7 @@ def call_layer(
 
 def as_taken(wiring: Wiring, name: str, inputs: Sequence[Any], rank: int) -> list[Any]:
     """Ids as integers without a last axis, and values as floats with one."""
-    taken = []
+    taken: list[Any] = []
     for port, x in enumerate(inputs):
         end = End(name, port)
         kind, width = wiring.port(end).kind, wiring.port_width(end)

@@ -72,8 +72,8 @@ def as_chunk(
                 f"{len(present)}."
             )
     for end in schedule.inputs:
-        axis = wiring.axis(end)
-        _check_input(wiring, end, arrays[end.port], present if axis is None else by_axis[axis])
+        own = wiring.axis(end)
+        _check_input(wiring, end, arrays[end.port], present if own is None else by_axis[own])
     return Chunk(arrays, by_axis, present)
 
 

@@ -83,9 +83,9 @@ def plan(
             feeds += own
             needed.update(_layers_of(own))
     read = [end for feed in feeds for end in (feed.source, feed.initial) if end]
-    for stage in list(stages) if fuse else []:
-        if isinstance(stage, Single) and (affine := _fusable(wiring, stage.name, stages, read)):
-            stages[stages.index(stage)] = FusedLoss(affine, stage.name)
+    for single in [s for s in stages if fuse and isinstance(s, Single)]:
+        if affine := _fusable(wiring, single.name, stages, read):
+            stages[stages.index(single)] = FusedLoss(affine, single.name)
             stages.remove(Single(affine))
     inputs = tuple(end for end in wiring.inputs if end in read)
     return Schedule(tuple(stages), tuple(outputs), inputs, tuple(layers))

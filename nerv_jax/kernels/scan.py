@@ -56,7 +56,7 @@ def _for_all_steps(
     else:
         axes = [0 if value.stage == Stage.INPUT else None for value in operation.inputs]
         function = operation.function
-        results = jax.vmap(lambda xs: function(*xs), (axes,), axis_size=steps)(arrays)
+        results = jax.vmap(lambda xs: list(function(*xs)), (axes,), axis_size=steps)(arrays)
     return dict(zip(operation.outputs, results, strict=True))
 
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from nerv_jax.kernels.cells import row
 from nerv_jax.kernels.softmax import take_rows
@@ -155,6 +154,7 @@ class LayerNorm(_Sized):
         return {"scale": Param((self.dim,), constant(1.0))} | bias
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
-        normal = jax.nn.standardize(inputs[0], epsilon=self.epsilon, algorithm="stable")
+        centred = inputs[0] - inputs[0].mean(axis=-1, keepdims=True)
+        normal = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
         scaled = normal * row(params["scale"], normal)
         return scaled + row(params["bias"], scaled) if self.bias else scaled

@@ -24,7 +24,7 @@ class Placement(enum.Enum):
 HOST = Placement.HOST
 DEVICE = Placement.DEVICE
 
-Target = Placement | jax.sharding.Sharding | jax.Device
+Target = Any  # a Placement, a jax.Device or a jax.sharding.Sharding
 
 
 def placement_of(value: object) -> Placement | None:
@@ -48,7 +48,7 @@ def host_copy(value: Any) -> np.ndarray:
 
 def move(id: str, value: Any, target: Target) -> Any:
     """`value` at `target`, sharing no memory that either side could change."""
-    if not isinstance(target, Target):
+    if not isinstance(target, Placement | jax.sharding.Sharding | jax.Device):
         raise UsageError(f"Cannot move to {target!r}. Give HOST, DEVICE, a device or a sharding.")
     on_device = placement_of(value) is DEVICE
     if target is HOST:

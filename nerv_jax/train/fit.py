@@ -65,7 +65,7 @@ def fit(
             signals = stack.enter_context(_caught_signals())
             saver = _Saver(trainer, folder, 60 * checkpoint_minutes, signals)
         while not stopping.is_done(state.history):
-            state, report = trainer._epoch(state, train, valid, saver and saver.in_epoch)
+            state, report = trainer._epoch(state, train, valid, saver.in_epoch if saver else None)
             if saver:
                 saver.after_epoch(state)
             if stopping.callback and stopping.callback(state, report) is True:

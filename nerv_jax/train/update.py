@@ -55,8 +55,8 @@ class Update:
         params = moving.params
         key = jax.random.fold_in(fixed.key, moving.step)
         total, sums, carry, gradients = self._gradients(params, data, moving.carry, key)
-        slots, tokens = data.chunk.present.sum(), sums[LOSS][1]
-        share = 1 / jnp.maximum({"sum": 1, "batch": slots, "tokens": tokens}[self.reduction], 1)
+        divisors = {"batch": data.chunk.present.sum(), "tokens": sums[LOSS][1]}
+        share = 1 / jnp.maximum(divisors.get(self.reduction, 1), 1)
         frames, starts = self._counts(data)
         updates, opt_state = self.rule.update(
             params.map(lambda id, value: _scaled(gradients.get(id, jnp.zeros_like(value)), share)),

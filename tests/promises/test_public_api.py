@@ -66,7 +66,7 @@ def api_lines():
             yield from argument_lines(name, value)
         for member in members(value) if inspect.isclass(value) else ():
             yield f"{name}.{member}"
-            if inspect.isroutine(function := getattr(value, member, None)):
+            if inspect.isroutine(function := getattr(value, member, None)) and callable(function):
                 yield from argument_lines(f"{name}.{member}", function)
     for name, command in typer.main.get_command(app).commands.items():
         for place, option in enumerate(command.params):

@@ -90,7 +90,11 @@ def test_old_dropout_scales_the_weights_once_also_when_saved_in_place(tmp_path):
     model = nj.load_model(path)
     assert_close(score(model), Plain(expected).forced(SOURCE, TARGET)[0])
     with pytest.warns(NervWarning, match="scales them when it runs"):
-        nj.convert(path, tmp_path / "copy.npz")
+        nj.convert(path, tmp_path / "copy.safetensors")
+    nj.convert(path, tmp_path / "copy.npz")
+    nj.save_model(tmp_path / "bare.npz", nj.Model(model.network, model.params))
+    for copy in ("copy.npz", "bare.npz"):
+        assert_close(score(nj.load_model(tmp_path / copy)), score(model))
     nj.save_model(path, model, overwrite=True)
     assert_same_model(nj.load_model(path), model)
     path = write_model(tmp_path, weights, nematus=options | {"model_version": 0.1})
