@@ -1,5 +1,6 @@
 """The `nerv-jax` program. Commands import the library when they run, so `--help` is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -71,6 +72,8 @@ def _cache_compilations() -> None:
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit. A refusal is one message on stderr and status 2."""
     _cache_compilations()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # text goes out as it comes in, in any locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log, handler = logging.getLogger("nerv_jax"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [handler], False

@@ -30,7 +30,7 @@ def as_layer(module: nnx.Module, dim_in: int | None = None) -> Layer:
             f"The input width of this {type(module).__name__} is unknown. "
             "Wrap it: nj.nnx.as_layer(module, dim_in)."
         )
-    kind = _CellLayer if isinstance(module, nnx.RNNCellBase) else _FrameLayer
+    kind = NNXCell if isinstance(module, nnx.RNNCellBase) else NNXModule
     return kind(_Frozen(module), dim_in)
 
 
@@ -125,7 +125,7 @@ class _ModuleLayer(Layer):
 
 
 @dataclass(frozen=True)
-class _FrameLayer(_ModuleLayer):
+class NNXModule(_ModuleLayer):
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         rows = self.frozen.module(params, context.key)(inputs[0].reshape(-1, self.dim_in))
         return rows.reshape(*inputs[0].shape[:-1], -1)
@@ -135,7 +135,7 @@ class _FrameLayer(_ModuleLayer):
 
 
 @dataclass(frozen=True)
-class _CellLayer(_ModuleLayer, Cell):
+class NNXCell(_ModuleLayer, Cell):
     def initial_state(self, params: Params, batch: int) -> Any:
         cell = self.frozen.module(params, None)
         return cell.initialize_carry((batch, self.dim_in), nnx.Rngs(0))

@@ -1,6 +1,7 @@
 """Whole sequences, one a slot, in batches of similar length."""
 
-from collections.abc import Iterator, Sequence
+import abc
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,15 +78,12 @@ def _target_column(arrays: list[np.ndarray], targets: Sequence[Any], labels: str
     return padded
 
 
-class WholeSequences(Batches):
-    """One column for each port, on the time axis named in `axes`; the first is the input."""
+class Bucketed(Batches):
+    """Groups sequences of one padded length; `seed` shuffles within and among the groups."""
 
-    def __init__(
-        self, columns: list[Any], axes: list[str | None], slots: int, seed: int | None
-    ) -> None:
-        self._columns, self._axes, self._seed = columns, axes, seed
-        self._slots = min(slots, len(columns[0]))
-        self._buckets = np.array([padding.bucket_length(len(array)) for array in columns[0]])
+    def __init__(self, lengths: Iterable[int], slots: int, seed: int | None) -> None:
+        self._buckets = np.array([padding.bucket_length(length) for length in lengths])
+        self._slots, self._seed = min(slots, len(self._buckets)), seed
 
     def __len__(self) -> int:
         return -(-len(self._buckets) // self._slots)
@@ -98,6 +96,21 @@ class WholeSequences(Batches):
         order = order[np.argsort(self._buckets[order], kind="stable")]
         for first in firsts:
             chosen = order[first : first + self._slots]
-            arrays, flags = padding.pad_batch(self._columns, self._axes, chosen, self._slots)
-            present = np.arange(self._slots) < len(chosen)
-            yield Batch(arrays[0], tuple(arrays[1:]), flags[TIME], present)
+            yield self._batch(chosen, np.arange(self._slots) < len(chosen))
+
+    @abc.abstractmethod
+    def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch: ...
+
+
+class WholeSequences(Bucketed):
+    """One column for each port, on the time axis named in `axes`; the first is the input."""
+
+    def __init__(
+        self, columns: list[Any], axes: list[str | None], slots: int, seed: int | None
+    ) -> None:
+        super().__init__(map(len, columns[0]), slots, seed)
+        self._columns, self._axes = columns, axes
+
+    def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch:
+        arrays, flags = padding.pad_batch(self._columns, self._axes, chosen, self._slots)
+        return Batch(arrays[0], tuple(arrays[1:]), flags[TIME], present)

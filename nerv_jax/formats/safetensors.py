@@ -28,6 +28,8 @@ _CODES = {
 }  # fmt: skip
 _DTYPES = {code: NUMBERS[name] for name, code in _CODES.items()}
 _RESERVED = "__metadata__"
+# What other programs noted about the file travels under this key, with its first array.
+_FOREIGN = "safetensors"
 _MAX_HEADER = 100_000_000  # the library's limit
 
 
@@ -36,11 +38,14 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
     with path.open("rb") as file:
         with reading(path, SafetensorError, KeyError, TypeError, AttributeError):
             with safe_open(path, "np") as checked:
-                noted = (checked.metadata() or {}).get("nerv_jax")
+                foreign = dict(checked.metadata() or {})
+            noted = foreign.pop("nerv_jax", None)
             metadata = notes.from_json(noted, path)["metadata"] if noted else {}
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(read_exactly(file, length, "the header"))
             header.pop(_RESERVED, None)
+            if foreign and header:
+                metadata[min(header)] = {**metadata.get(min(header), {}), _FOREIGN: foreign}
             entries = {}
             for id, item in header.items():
                 if item["dtype"] not in _DTYPES:
@@ -61,8 +66,8 @@ def _write_arrays(path: Path, arrays: Arrays) -> None:
     # Wide types first, so that every array is aligned for readers that map the file.
     arrays = arrays.select(sorted(arrays.entries, key=lambda i: -arrays.entries[i].dtype.itemsize))
     header: dict[str, object] = {}
-    if metadata := {id: entry.metadata for id, entry in arrays.entries.items() if entry.metadata}:
-        header[_RESERVED] = {"nerv_jax": notes.to_json({"metadata": metadata})}
+    if file_metadata := _file_metadata(arrays):
+        header[_RESERVED] = file_metadata
     end = 0
     for id, entry in arrays.entries.items():
         start, end = end, end + entry.nbytes
@@ -76,6 +81,17 @@ def _write_arrays(path: Path, arrays: Arrays) -> None:
         reserve(file, 8 + len(text) + end)
         file.write(len(text).to_bytes(8, "little") + text)
         arrays.for_each(lambda _, array: file.write(raw_bytes(array).data))
+
+
+def _file_metadata(arrays: Arrays) -> dict[str, str]:
+    texts, own = {}, {}
+    for id, entry in arrays.entries.items():
+        rest = dict(entry.metadata)
+        if isinstance(rest.get(_FOREIGN), dict):
+            texts |= {str(key): str(text) for key, text in rest.pop(_FOREIGN).items()}
+        if rest:
+            own[id] = rest
+    return texts | ({"nerv_jax": notes.to_json({"metadata": own})} if own else {})
 
 
 def _objection(id: str, entry: Entry) -> str | None:

@@ -27,7 +27,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 class _Activation(Layer):
     dim: int | None = None  # the network works it out if it is left open
     finite: ClassVar[bool] = True
-    function: ClassVar[str]
+    _function: ClassVar[str]
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("input", self.dim)]
@@ -36,56 +36,56 @@ class _Activation(Layer):
         return [Port("output", self.dim)]
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
-        return ACTIVATIONS[self.function](inputs[0])
+        return ACTIVATIONS[self._function](inputs[0])
 
 
 @register("Identity")
 class Identity(_Activation):
     """`x[..., dim]` unchanged."""
 
-    function = "identity"
+    _function = "identity"
 
 
 @register("Sigmoid")
 class Sigmoid(_Activation):
     """`1 / (1 + exp(-x))` on `[..., dim]`."""
 
-    function = "sigmoid"
+    _function = "sigmoid"
 
 
 @register("Tanh")
 class Tanh(_Activation):
     """`tanh(x)` on `[..., dim]`."""
 
-    function = "tanh"
+    _function = "tanh"
 
 
 @register("ReLU")
 class ReLU(_Activation):
     """`max(x, 0)` on `[..., dim]`."""
 
-    function = "relu"
+    _function = "relu"
 
 
 @register("GELU")
 class GELU(_Activation):
     """`x * Φ(x)` on `[..., dim]`, exact."""
 
-    function = "gelu"
+    _function = "gelu"
 
 
 @register("Softmax")
 class Softmax(_Activation):
     """Probabilities over the last axis of `[..., dim]`."""
 
-    function = "softmax"
+    _function = "softmax"
 
 
 @register("LogSoftmax")
 class LogSoftmax(_Activation):
     """Log-probabilities over the last axis of `[..., dim]`."""
 
-    function = "logsoftmax"
+    _function = "logsoftmax"
 
 
 @register("ClipErrors")

@@ -89,7 +89,7 @@ class _Gated(Cell):
     hidden: int
     weight_drop: float = field(default=0.0, kw_only=True)
     finite: ClassVar[bool] = True
-    gates: ClassVar[int]
+    _gates: ClassVar[int]
 
     def __post_init__(self) -> None:
         check_count("hidden", self.hidden)
@@ -107,7 +107,7 @@ class _Gated(Cell):
         return [Port("output", self.dim_out)]
 
     def param_specs(self) -> Mapping[str, Param]:
-        width = self.gates * self.hidden
+        width = self._gates * self.hidden
         shapes = {
             "input_weight": (self.dim_in, width),
             "recurrent_weight": (self.dim_out, width),
@@ -135,7 +135,7 @@ class RNN(_Gated):
     """`h = activation(x @ input_weight + h' @ recurrent_weight + bias)`: `[..., hidden]`."""
 
     activation: str = "tanh"
-    gates: ClassVar[int] = 1
+    _gates: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -155,7 +155,7 @@ class GRU(_Gated):
     `input_weight[dim_in, 3 hidden]`, `recurrent_weight[hidden, 3 hidden]` and `bias[3 hidden]`.
     """
 
-    gates: ClassVar[int] = 3
+    _gates: ClassVar[int] = 3
 
     def _more_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"candidate_bias": (self.hidden,)}
@@ -177,7 +177,7 @@ class LSTM(_Gated):
 
     peepholes: bool = False
     projection: int | None = None
-    gates: ClassVar[int] = 4
+    _gates: ClassVar[int] = 4
 
     @property
     def dim_out(self) -> int:

@@ -7,6 +7,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -266,3 +267,12 @@ def test_a_later_format_version_is_refused(tmp_path):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 2}))
     with pytest.raises(errors.FormatError, match=r"version 2.*Upgrade"):
         nj.load_params(tmp_path / "x")
+
+
+def test_a_safetensors_files_own_metadata_survives_orbax(tmp_path):
+    noted = {"format": "pt", "licence": "größe"}
+    safetensors.numpy.save_file({"b": np.ones(2), "a": np.ones(1)}, tmp_path / "in", noted)
+    nj.convert(tmp_path / "in", tmp_path / "orbax")
+    nj.convert(tmp_path / "orbax", tmp_path / "out.safetensors")
+    with safetensors.safe_open(tmp_path / "out.safetensors", "np") as file:
+        assert file.metadata() == noted

@@ -15,7 +15,14 @@ import nerv_jax as nj
 from nerv_jax.cli.app import app
 
 PINNED = Path(__file__).with_name("public_api.txt")
-FOR_THE_LIBRARY = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten", "wiring", "plan"}
+# Members that one part of the library offers another. The manual does not name them.
+FOR_THE_LIBRARY = {
+    *("tree_flatten", "tree_flatten_with_keys", "tree_unflatten", "wiring", "plan"),
+    *("contract", "logit_limit", "operand", "padded", "products", "unroll_for"),
+    *("after", "run", "scaled_specs", "param_ids", "excludes_other_outputs", "sign"),
+    *("groups", "names", "output_widths", "device_params", "encode_line", "to_json"),
+    *("rate_scale", "starts_averaging", "epochs_since_best", "position"),
+}
 
 
 def public_objects():
