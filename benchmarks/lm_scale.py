@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -89,17 +90,26 @@ def memory(folder: Path) -> None:
 
 
 def quality(folder: Path) -> None:
-    """Validation perplexity after training with bfloat16 products, beside float32."""
-    write_text(folder / "text", 200_000)
-    write_text(folder / "valid", 20_000)
-    for precision in ("float32", "bfloat16"):
-        settings = "epochs=4", "decay_after=1", "decay_divisor=4", "max_words=1000", "hidden=100"
-        arguments = command(
-            folder / "text", folder / precision, *settings, f"precision={precision}"
-        )
-        subprocess.run([*arguments, "--valid", folder / "valid"], check=True, capture_output=True)
-        last = (folder / precision / "metrics.jsonl").read_text().splitlines()[-1]
-        print(f"{precision}: validation perplexity {json.loads(last)['valid_perplexity']:.2f}")
+    """Validation perplexity with bfloat16 products beside float32, for several seeds."""
+    prose = "\n".join(topics.values()).lower().split("\n")
+    lines = [line + "\n" for line in dict.fromkeys(prose) if line.strip()]
+    (folder / "prose").write_text("".join(lines[k] for k in range(len(lines)) if k % 10))
+    (folder / "prose.valid").write_text("".join(lines[::10]))
+    write_text(folder / "chain", 200_000)
+    write_text(folder / "chain.valid", 20_000)
+    settings = "epochs=4", "decay_after=1", "decay_divisor=4", "max_words=1000", "hidden=100"
+    for text, more in (("prose", ("epochs=10", "decay_after=7")), ("chain", ())):
+        for precision in ("float32", "bfloat16"):
+            results = []
+            for seed in range(3):
+                run = folder / f"{text}-{precision}-{seed}"
+                own = f"precision={precision}", f"seed={seed}"
+                arguments = command(folder / text, run, *settings, *more, *own)
+                arguments += ["--valid", f"{folder / text}.valid"]
+                subprocess.run(arguments, check=True, capture_output=True)
+                last = (run / "metrics.jsonl").read_text().splitlines()[-1]
+                results.append(round(json.loads(last)["valid_perplexity"], 2))
+            print(f"{text}, {precision}: {results}, mean {np.mean(results):.2f}", flush=True)
 
 
 if __name__ == "__main__":

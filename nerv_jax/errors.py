@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class NervError(Exception):
@@ -79,6 +80,12 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
     names = list(choices)
     if value not in names:
         raise UsageError(f"Unknown {what} {value!r}.{nearest(value, names)}")
+
+
+def check_kind(what: str, value: object, kind: Any, wanted: str) -> None:
+    """Refuse a `value` that is no instance of `kind`; `wanted` says what to give."""
+    if not isinstance(value, kind):
+        raise UsageError(f"{what} must be {wanted}, not {type(value).__name__}.")
 
 
 def check_count(what: str, value: object, least: int = 1) -> None:

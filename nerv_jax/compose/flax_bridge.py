@@ -30,6 +30,12 @@ def as_layer(module: nnx.Module, dim_in: int | None = None) -> Layer:
             f"The input width of this {type(module).__name__} is unknown. "
             "Wrap it: nj.nnx.as_layer(module, dim_in)."
         )
+    drops = any(isinstance(part, nnx.Dropout) and part.rate for part in _parts(module))
+    if drops and isinstance(module, nnx.RNNCellBase):
+        raise WiringError(
+            f"The {type(module).__name__} has dropout inside, which a cell's step cannot draw. "
+            "Take it out, and put a Dropout layer before or after the cell."
+        )
     kind = NNXCell if isinstance(module, nnx.RNNCellBase) else NNXModule
     return kind(_Frozen(module), dim_in)
 

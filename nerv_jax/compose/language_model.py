@@ -40,7 +40,8 @@ def language_model(
 
     Args:
         cell: "lstm", "gru", "rnn"; a function `(dim_in, dim_out) -> layer`; or a layer or
-            network, which is used at each depth with parameters of its own.
+            network, which is used at each depth with parameters of its own. (An NNX cell would
+            start from the same values at each depth, so give a function that makes one.)
         dropout: on the last layer's output, and on the embedding and between layers unless
             `input_dropout` or `hidden_dropout` is given. `variational` keeps a mask for a chunk.
         tied: the output layer uses the embedding table, so the last layer is `embed` wide.

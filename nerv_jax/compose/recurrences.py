@@ -92,7 +92,8 @@ def _run(
     if lengths is None:
         lengths = np.full(batch, steps)
     elif (
-        not isinstance(lengths, jax.core.Tracer) and not 0 <= min(lengths) <= max(lengths) <= steps
+        not isinstance(lengths, jax.core.Tracer)
+        and not 0 <= np.min(np.asarray(lengths)) <= np.max(np.asarray(lengths)) <= steps
     ):
         raise DataError(f"lengths must be from 0 to {steps}, the number of steps in x.")
     marks = _shaped("lengths", lengths, (batch,)), _shaped("resets", resets, (steps, batch))

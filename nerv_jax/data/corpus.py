@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from nerv_jax.data.vocabulary import Vocabulary
+from nerv_jax.data.vocabulary import Vocabulary, lines_of
 from nerv_jax.errors import DataError
 from nerv_jax.files.atomic import atomic_target
 from nerv_jax.files.paths import PathLike, existing
@@ -48,10 +48,10 @@ class Corpus:
         return corpus
 
     @classmethod
-    def from_lines(cls, lines: Iterable[str], vocabulary: Vocabulary) -> "Corpus":
-        """Encode lines in memory."""
+    def from_lines(cls, lines: str | Iterable[str], vocabulary: Vocabulary) -> "Corpus":
+        """Encode a text or its lines in memory."""
         tokens, offsets = io.BytesIO(), io.BytesIO()
-        unknown = _encode(lines, vocabulary, tokens, offsets)
+        unknown = _encode(lines_of(lines), vocabulary, tokens, offsets)
         arrays = np.frombuffer(tokens.getvalue(), "<i4"), np.frombuffer(offsets.getvalue(), "<i8")
         return cls(*arrays, unknown)
 

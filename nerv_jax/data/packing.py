@@ -35,6 +35,8 @@ def pack_sequences(
     check_count("batch_size", batch_size)
     check_count("chunk_size", chunk_size)
     if isinstance(sequences, Corpus):
+        if targets is not None:
+            raise DataError("A Corpus is its own targets. Leave targets= out.")
         flat = sequences.tokens[:-1], sequences.tokens[1:], sequences.offsets
     else:
         flat = _flattened(as_sequences(sequences, "sequences"), targets)

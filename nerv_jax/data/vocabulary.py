@@ -166,7 +166,13 @@ def lines_of(text: str | Iterable[str]) -> Iterable[str]:
     """The lines of a string, or the items of an iterable, without their line ends."""
     if isinstance(text, str):
         text = text.removesuffix("\n").split("\n")
-    return (line.rstrip("\r\n") for line in text)
+    for line in text if isinstance(text, Iterable) else [text]:
+        if not isinstance(line, str):
+            raise DataError(
+                f"Text is a string or its lines, not {type(line).__name__}. Join tokens with "
+                "spaces, and give a file as open(path)."
+            )
+        yield line.rstrip("\r\n")
 
 
 def _from_json(path: PathLike) -> tuple[list[str], str]:

@@ -10,12 +10,16 @@ from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model, prediction_ports
+from nerv_jax.layers.activations import Softmax
 
 
 def logit_port(model: Model, vocabulary: Vocabulary | None = None) -> str:
     """The port of the logits, after checking that this is a language model of `vocabulary`."""
     wiring = model.network.wiring
     port = prediction_ports(model.network)[0]
+    last = model.network.plan([port]).outputs[0].source.layer
+    if isinstance(wiring.layers.get(last), Softmax):
+        port = str(wiring.feeds[last][0].source)
     plan = model.network.plan([port])
     readers = [wiring.port(reader).kind for reader, _ in wiring.readers[wiring.inputs[0]]]
     if plan.inputs != (wiring.inputs[0],) or "ids" not in readers:
@@ -32,9 +36,14 @@ def logit_port(model: Model, vocabulary: Vocabulary | None = None) -> str:
 def next_token(model: Model, tokens: Any, carry: Carry | None = None) -> tuple[Array, Carry]:
     """Log-probabilities `[batch, vocabulary]` of what follows `tokens[batch]`, and the new carry.
 
-    Begin with the vocabulary's `eos_id` and no carry. Every leaf of a carry is `[batch, ...]`, so
+    Begin with the vocabulary's `eos_id` and no carry, and for a model of independent sentences
+    do so at each sentence. Every leaf of a carry is `[batch, ...]`, so
     `jax.tree.map(lambda x: x[rows], carry)` reorders or copies hypotheses.
     """
+    if jnp.ndim(jnp.asarray(tokens)) > 1:
+        raise UsageError(
+            "next_token takes one token for each slot, [batch]. Feed a prompt in turn."
+        )
     (logits,), carry = model.network.apply(
         model.device_params, [jnp.reshape(jnp.asarray(tokens), (1, -1))], carry,
         outputs=[logit_port(model)],

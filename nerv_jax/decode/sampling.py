@@ -30,11 +30,13 @@ def sample(
     top_k: int | None = None,
     seed: int = 0,
     allow_unknown: bool = False,
+    independent: bool | None = None,
 ) -> str:
     """The prompt and `length` more tokens, line ends included.
 
     `temperature` 0 always takes the likeliest token, and `top_k` draws among that many. A word of
-    the prompt that is not in the vocabulary is read as `<unk>`.
+    the prompt that is not in the vocabulary is read as `<unk>`. `independent` is as for
+    `evaluate_text`.
     """
     check_count("length", length, least=0)
     if top_k is not None:
@@ -46,13 +48,15 @@ def sample(
     penalty[vocabulary.unknown_id] = 0 if allow_unknown else -np.inf
     forced = np.full(bucket_length(len(known) + length), -1)
     forced[: len(known)] = known
+    if independent is None:
+        independent = bool(model.metadata.get(INDEPENDENT))
     tokens = _draw(
         model.network,
         logit_port(model, vocabulary),
         min(top_k or len(vocabulary), len(vocabulary)),
         model.device_params,
         forced,
-        vocabulary.eos_id if model.metadata.get(INDEPENDENT) else -1,
+        vocabulary.eos_id if independent else -1,
         penalty,
         temperature,
         jax.random.key(seed),

@@ -12,8 +12,8 @@ from nerv_jax.data.packing import Packed
 from nerv_jax.data.vocabulary import Vocabulary, lines_of
 from nerv_jax.decode.language import logit_port
 from nerv_jax.errors import UsageError
-from nerv_jax.graph.connections import OUTPUT
-from nerv_jax.graph.model import Model
+from nerv_jax.graph.model import Model, output_makers
+from nerv_jax.layers.losses import Loss
 from nerv_jax.train.state import Evaluation
 from nerv_jax.train.text import INDEPENDENT, evaluation_batches
 from nerv_jax.train.trainer import Trainer
@@ -22,14 +22,21 @@ _SLOTS, _STEPS = 16, 32
 _LINES_AT_ONCE = 10_000
 
 
-def evaluate_text(model: Model, corpus: Corpus, *, batch_size: int | None = None) -> Evaluation:
+def evaluate_text(
+    model: Model, corpus: Corpus, *, independent: bool | None = None, batch_size: int | None = None
+) -> Evaluation:
     """The exact perplexity over every token of a `Corpus`, line ends included.
 
-    A model of independent sentences starts each line afresh. Any other reads the text as one
-    stream; a `batch_size` cuts that into several, which is faster and loses a little context.
+    With `independent` each line starts afresh, and otherwise the text is one stream. By default
+    that is as `train_language_model` trained the model, and one stream for any other. A
+    `batch_size` cuts the stream into several, which is faster and loses a little context.
     """
-    _check_has_loss(model)
-    data = evaluation_batches(corpus, bool(model.metadata.get(INDEPENDENT)), batch_size or 0)
+    if not isinstance(corpus, Corpus):
+        raise UsageError("evaluate_text takes a Corpus: Corpus.read(path, vocabulary).")
+    _loss_port(model)
+    if independent is None:
+        independent = bool(model.metadata.get(INDEPENDENT))
+    data = evaluation_batches(corpus, independent, batch_size or 0)
     return Trainer(model.network, optax.identity()).evaluate(model.device_params, data)
 
 
@@ -47,7 +54,7 @@ def score(
 def token_scores(model: Model, vocabulary: Vocabulary, lines: Iterable[str]) -> Iterator[Any]:
     """`score` for each token, as the lines come, in bounded memory."""
     logit_port(model, vocabulary)
-    _check_has_loss(model)
+    port, sign = _loss_port(model)
     lines = iter(lines)
     while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
         corpus = Corpus.from_lines(block, vocabulary)
@@ -56,13 +63,17 @@ def token_scores(model: Model, vocabulary: Vocabulary, lines: Iterable[str]) -> 
         for batch, places in data.with_positions(0):
             (loss,), carry = model.network.apply(
                 model.device_params, [*batch.inputs, *batch.targets], carry, batch.flags,
-                outputs=[f"{OUTPUT}[1]"],
+                outputs=[port],
             )  # fmt: skip
-            flat[places[batch.mask]] = -np.asarray(loss)[batch.mask][:, 0]
+            flat[places[batch.mask]] = -sign * np.asarray(loss)[batch.mask][:, 0]
         yield from np.split(flat, corpus.offsets[1:-1])
 
 
-def _check_has_loss(model: Model) -> None:
+def _loss_port(model: Model) -> tuple[str, float]:
+    """The network's one loss, and the factor that makes a loss of it."""
     logit_port(model)
-    if len(model.network.wiring.inputs) != 2:
-        raise UsageError("To score text, the network must end in a SoftmaxCrossEntropy layer.")
+    makers = output_makers(model.network).items()
+    losses = [(port, maker.sign) for port, maker in makers if isinstance(maker, Loss)]
+    if len(losses) != 1 or len(model.network.wiring.inputs) != 2:
+        raise UsageError("To score text, the network must end in one SoftmaxCrossEntropy layer.")
+    return losses[0]

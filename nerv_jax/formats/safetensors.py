@@ -84,7 +84,8 @@ def _write_arrays(path: Path, arrays: Arrays) -> None:
 
 
 def _file_metadata(arrays: Arrays) -> dict[str, str]:
-    texts, own = {}, {}
+    texts: dict[str, str] = {}
+    own = {}
     for id, entry in arrays.entries.items():
         rest = dict(entry.metadata)
         if isinstance(rest.get(_FOREIGN), dict):

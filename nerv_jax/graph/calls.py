@@ -59,7 +59,7 @@ def as_taken(wiring: Wiring, name: str, inputs: Sequence[Any], rank: int) -> lis
 
 
 def _as_values(x: Array, rank: int) -> Array:
-    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     return x[..., None] if x.ndim == rank else x
 
 

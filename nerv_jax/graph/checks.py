@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.errors import DataError, MissingKeyError, ParamError, listing, nearest
+from nerv_jax.errors import DataError, MissingKeyError, ParamError, check_kind, listing, nearest
 from nerv_jax.graph.connections import End
 from nerv_jax.graph.execution import Chunk
 from nerv_jax.graph.schedule import Schedule
@@ -20,6 +20,7 @@ def needed_params(
     wiring: Wiring, layers: Sequence[str], params: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The parameters of `layers` by id, checked, on a device and at least float32."""
+    check_kind("params", params, Mapping, "a ParamRepo, such as state.params or model.params")
     found = {}
     for name in layers:
         for id in wiring.param_ids[name].values():

@@ -9,11 +9,27 @@ import numpy as np
 
 from nerv_jax.errors import DataError, check_count
 from nerv_jax.graph import checks, padding
-from nerv_jax.graph.connections import OUTPUT
+from nerv_jax.graph.connections import OUTPUT, End
+from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
 from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.layers.base import Layer
 from nerv_jax.layers.losses import Loss, Penalty
 from nerv_jax.params.repo import ParamRepo
+
+
+def maker_of(network: Network, source: End) -> Layer | None:
+    """The layer that computes a port, looking into nested networks."""
+    layer = network.layers.get(source.layer)
+    if isinstance(layer, Nested | NestedFrames):
+        return maker_of(layer.network, layer.network.wiring.feeds[OUTPUT][source.port].source)
+    return layer
+
+
+def output_makers(network: Network) -> dict[str, Layer | None]:
+    """The layer that computes each `<output>[k]`."""
+    feeds = enumerate(network.wiring.feeds[OUTPUT], start=1)
+    return {f"{OUTPUT}[{number}]": maker_of(network, feed.source) for number, feed in feeds}
 
 
 def prediction_ports(network: Network) -> list[str]:

@@ -16,6 +16,7 @@ from nerv_jax.errors import (
     MissingKeyError,
     NervWarning,
     WiringError,
+    check_kind,
     listing,
     nearest,
 )
@@ -90,6 +91,7 @@ class Network:
         A parameter's values depend on `key` and its id only. A given id that the network does
         not use is left out, with a warning.
         """
+        check_kind("key", key, jax.Array, "a random key, such as jax.random.key(0)")
         given = params if isinstance(params, ParamRepo) else ParamRepo(params or {})
         specs = self._wiring.params
         if unused := [id for id in given if id not in specs]:

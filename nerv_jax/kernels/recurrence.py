@@ -41,12 +41,15 @@ def recur(
 
 
 def linear_recurrence(
-    decay: Array, term: Array, state: Array, borders: Borders, tuning: Tuning
+    decay: Array, term: Array, state: Array, borders: Borders, tuning: Tuning, limit: float | None
 ) -> tuple[Array, Array]:
-    """`h[t] = decay[t] * h[t-1] + term[t]` from `state[batch, dim]`, by a parallel scan."""
-    if tuning.reference:
+    """`h[t] = decay[t] * h[t-1] + term[t]` from `state[batch, dim]`, by a parallel scan.
+
+    Errors that must be clipped to ±`limit` at each step take a scan in order.
+    """
+    if tuning.reference or limit:
         return recur(
-            lambda h, x: (x[0] * h + x[1],) * 2,
+            lambda h, x: (x[0] * clip_errors(h, limit) + x[1],) * 2,
             jnp.zeros_like(state),
             state,
             (decay, term),

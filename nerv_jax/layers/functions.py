@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -61,7 +62,7 @@ class Lambda(Layer):
         return self.function(params, *inputs) if self.params else self.function(*inputs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recurrent(Cell):
     """Your own cell: `function(params, state, *inputs) -> (state, output)` on `[batch, dim]`.
 
@@ -77,7 +78,10 @@ class Recurrent(Cell):
     dim_in: Widths
     dim_out: Widths
     params: Shapes = field(default_factory=dict, hash=False)
-    state: Any = field(default=None, hash=False)
+    state: Any = None
+
+    # Fields may hold arrays, which cannot be compared, so a cell equals only itself.
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def input_ports(self) -> Sequence[Port]:
         return _ports("input", self.dim_in)
@@ -90,7 +94,7 @@ class Recurrent(Cell):
 
     def initial_state(self, params: Params, batch: int) -> Any:
         def for_batch(one: Any) -> jax.Array:
-            one = jnp.zeros(one) if isinstance(one, int) else jnp.asarray(one)
+            one = jnp.zeros(one) if isinstance(one, Integral) else jnp.asarray(one)
             return jnp.broadcast_to(one, (batch, *one.shape))
 
         state = self.state(params) if callable(self.state) else self.state

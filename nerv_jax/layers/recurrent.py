@@ -80,6 +80,12 @@ def _checked(result: Any, old: Any) -> tuple[Any, Outputs]:
             f"its step was given a state of shape {shown(old)} and returned {shown(result[0])}. "
             "Return (state, output) with a state like the initial one, or change the initial state."
         )
+    for new, before in zip(jax.tree.leaves(result[0]), jax.tree.leaves(old), strict=True):
+        if jnp.issubdtype(new.dtype, jnp.floating) > jnp.issubdtype(before.dtype, jnp.floating):
+            raise WiringError(
+                f"its step returned {new.dtype} for a state of {before.dtype}, which would cut "
+                "off the fractions. Make the initial state a float."
+            )
     return result
 
 
@@ -260,5 +266,7 @@ class LinearRecurrence(SequenceLayer):
         self, params: Params, inputs: Sequence[Any], state: Any, context: Context
     ) -> tuple[Outputs, Any]:
         decay, term = inputs
-        state, outputs = linear_recurrence(decay, term, state, context.frames, context.tuning)
+        state, outputs = linear_recurrence(
+            decay, term, state, context.frames, context.tuning, context.clip_errors
+        )
         return outputs, state

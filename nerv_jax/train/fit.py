@@ -51,6 +51,11 @@ def fit(
         raise UsageError("Early stopping (patience) needs validation data.")
     if folder and folder.has_checkpoint:
         state = folder.restore(state, trainer.network, fitted_carry(trainer._objective, None, 1))
+        if valid is None and folder.best_loss is not None:
+            raise UsageError(
+                f"Cannot resume {folder.path} without validation data, by which it chooses its "
+                "best epoch. Give the same again (--valid)."
+            )
     if stopping.is_done(state.history):
         warnings.warn(
             f"Training already ended after {state.epoch} epochs. To go on, raise epochs (it is "
@@ -67,12 +72,17 @@ def fit(
         while not stopping.is_done(state.history):
             state, report = trainer._epoch(state, train, valid, saver.in_epoch if saver else None)
             if saver:
-                saver.after_epoch(state)
-            if stopping.callback and stopping.callback(state, report) is True:
+                saver.save(state)
+            if stopping.callback and _is_true(stopping.callback(state, report)):
                 break
         if saver:
             saver.stop_if_asked()
     return state, state.history
+
+
+def _is_true(answer: object) -> bool:
+    """Only a boolean stops: a lambda may return a count of bytes written, or any object."""
+    return answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))
 
 
 class _Saver:
@@ -87,19 +97,16 @@ class _Saver:
         anyone = self._trainer._devices.anyone
         stops = anyone(bool(self._signals))
         if stops or anyone(time.monotonic() - self._saved_at >= self._seconds):
-            self._save(current(), is_best=False)
+            self.save(current())
         if stops:
             self._stop()
-
-    def after_epoch(self, state: TrainState) -> None:
-        self._save(state, is_best=state.history.epochs_since_best == 0)
 
     def stop_if_asked(self) -> None:
         if self._trainer._devices.anyone(bool(self._signals)):
             self._stop()
 
-    def _save(self, state: TrainState, is_best: bool) -> None:
-        self._folder.save(state, self._trainer.model(state), is_best=is_best)
+    def save(self, state: TrainState) -> None:
+        self._folder.save(state, self._trainer.model(state))
         self._saved_at = time.monotonic()
 
     def _stop(self) -> None:

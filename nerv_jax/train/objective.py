@@ -9,9 +9,9 @@ from jax import Array
 from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError, UsageError
 from nerv_jax.graph import checks
-from nerv_jax.graph.connections import OUTPUT, End
+from nerv_jax.graph.connections import OUTPUT
 from nerv_jax.graph.execution import Carry, Chunk, execute
-from nerv_jax.graph.model import prediction_ports
+from nerv_jax.graph.model import maker_of, output_makers, prediction_ports
 from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.schedule import Schedule
@@ -50,14 +50,17 @@ class Objective:
             raise UsageError(f"The metric name {reserved.pop()!r} is taken. Choose another.")
         self.network, self.wiring = network, network.wiring
         self._measures = ({LOSS: loss} if loss else {}) | dict(metrics)
-        makers = {
-            f"{OUTPUT}[{number}]": _maker(network, feed.source)
-            for number, feed in enumerate(self.wiring.feeds[OUTPUT], start=1)
-        }
+        makers = output_makers(network)
         self._penalties = [port for port, maker in makers.items() if isinstance(maker, Penalty)]
         self._losses = {} if loss else _loss_signs(network, makers)
         shown = [outputs] if isinstance(outputs, str) else outputs or prediction_ports(network)
         self._shown = list(shown) if self._measures else []
+        for feed in network.plan(self._shown).outputs if not outputs else ():
+            if isinstance(maker_of(network, feed.source), Loss):
+                raise UsageError(
+                    f"The loss layer is inside {feed.source.layer!r}, where its prediction cannot "
+                    "be shown to a function. Move it into the outer network, or give outputs=."
+                )
         self._ports = [*self._losses, *self._penalties, *self._shown]
         self.names = [LOSS, *metrics]
         self._whole = checks.whole_sequence_layers(self.wiring, self.plan(Tuning()))
@@ -107,14 +110,6 @@ class Objective:
         return sum(penalties, sums[LOSS][0]), (sums, carry)
 
 
-def _maker(network: Network, source: End) -> Layer | None:
-    """The layer that computes a port, looking into nested networks."""
-    layer = network.layers.get(source.layer)
-    if isinstance(layer, Nested | NestedFrames):
-        return _maker(layer.network, layer.network.wiring.feeds[OUTPUT][source.port].source)
-    return layer
-
-
 def _loss_signs(network: Network, makers: Mapping[str, Layer | None]) -> dict[str, float]:
     """The outputs to minimise, each with the factor that makes a loss of it."""
     costs = {port: maker for port, maker in makers.items() if isinstance(maker, Loss)}
@@ -123,12 +118,16 @@ def _loss_signs(network: Network, makers: Mapping[str, Layer | None]) -> dict[st
             "The network computes a log-likelihood that is not itself an output, so it is not "
             "known what to minimise. Give loss=, with outputs= for the port that it reads."
         )
-    if not any(cost.excludes_other_outputs for cost in costs.values()):
-        others = [port for port, maker in makers.items() if not isinstance(maker, Penalty)]
-        if not others:
-            raise UsageError("The network's outputs are all penalties. Add a loss, or give loss=.")
-        return {port: costs[port].sign if port in costs else 1.0 for port in others}
-    return {port: cost.sign for port, cost in costs.items()}
+    if any(cost.excludes_other_outputs for cost in costs.values()):
+        return {port: cost.sign for port, cost in costs.items()}
+    wiring, signs = network.wiring, {}
+    for (port, maker), feed in zip(makers.items(), wiring.feeds[OUTPUT], strict=True):
+        # A wide output beside a loss layer is a prediction that was put out to be looked at.
+        if not isinstance(maker, Penalty) and (not costs or wiring.widths[feed.source] == 1):
+            signs[port] = costs[port].sign if port in costs else 1.0
+    if not signs:
+        raise UsageError("The network's outputs are all penalties. Add a loss, or give loss=.")
+    return signs
 
 
 def _has_likelihood(network: Network) -> bool:
@@ -158,12 +157,15 @@ def _measured(
         ) from error
     if result.ndim == 0:
         return result, mask.sum()
+    # Any other last axis comes from broadcasting, as of outputs [batch, 1] with targets [batch].
+    endings = [(), (1,), *(output.shape[-1:] for output in outputs)]
     for counted in (mask, data.chunk.present):
-        if counted.shape in (result.shape, result.shape[:-1]):
+        if any(result.shape == counted.shape + ending for ending in endings):
             return zero_padding(counted, result).sum(), counted.sum()
     raise DataError(
         f"The function for {name!r} returned shape {list(result.shape)}. Return the mask's shape "
-        f"{list(mask.shape)}, one value a sequence, or their masked sum."
+        f"{list(mask.shape)}, one value a sequence, or their masked sum. The outputs are "
+        f"{_shapes(outputs)} and the targets {_shapes(targets)}."
     )
 
 

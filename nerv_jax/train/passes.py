@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.data.batch import Batches, as_batch
+from nerv_jax.data.batch import Batch, Batches, as_batch
 from nerv_jax.errors import DataError
 from nerv_jax.graph.execution import Carry, fresh_carry
 from nerv_jax.kernels.tuning import Tuning
@@ -46,6 +46,7 @@ class Pass:
     ) -> Moving:
         """Take the batches after `position`, adding their results to `tally`."""
         position = position or Position()
+        data = [data] if isinstance(data, Batch) else data
         batches = self._prepared(data.epoch(epoch) if isinstance(data, Batches) else data, label)
         _skip(batches, position)
         total = operator.length_hint(data) or None

@@ -37,6 +37,7 @@ class RunFolder:
         self.files: Mapping[str, bytes] = {}
         self._writer, self._tensorboard = writer, tensorboard
         self._pending: Future[None] | None = None
+        self.best_loss: float | None = None
 
     @property
     def has_checkpoint(self) -> bool:
@@ -59,18 +60,23 @@ class RunFolder:
             raise UsageError(
                 f"Cannot resume {self.path}: {error} Use the run's own settings, or a new folder."
             ) from None
+        recover(self.path / layout.BEST)
+        if (self.path / layout.BEST).exists():
+            self.best_loss = orbax.read_extra(self.path / layout.BEST)["valid_loss"]
         if self.writes:  # a kill may have come between the checkpoint and its metrics
             self._write_history(state.history)
         return state
 
-    def save(self, state: TrainState, model: Model, *, is_best: bool = False) -> None:
+    def save(self, state: TrainState, model: Model) -> None:
         """Copy the state to the host now, and write it while training goes on."""
         if not self.writes:
             return
         self.wait()
         arrays, extra = snapshot.take(state)
-        best = snapshot.on_host(model.params) if is_best else None
         history, ends_epoch = state.history, not state.position.batches
+        loss, best = history[-1].valid_loss if ends_epoch else None, None
+        if ends_epoch and (self.best_loss is None or (loss is not None and loss <= self.best_loss)):
+            self.best_loss, best = loss, snapshot.on_host(model.params)
 
         def write_checkpoint(name: str, repo: Any, extra: Any) -> None:
             held = Model(model.network, repo.select(list(model.params)), self.model_metadata)
@@ -80,7 +86,7 @@ class RunFolder:
         def write() -> None:
             # The last checkpoint decides where a resumed run goes on, so the best comes before it.
             if best is not None:
-                write_checkpoint(layout.BEST, best, {"epoch": len(history)})
+                write_checkpoint(layout.BEST, best, {"epoch": len(history), "valid_loss": loss})
             write_checkpoint(layout.LAST, arrays, extra)
             if ends_epoch:
                 self._write_history(history)

@@ -42,6 +42,7 @@ def take(state: TrainState) -> tuple[ParamRepo, dict[str, Any]]:
         "history": [dataclasses.asdict(report) for report in state.history],
         "position": state.position._asdict(),
         "drawn": state.drawn,
+        "optimiser": _leaf_names(state.opt_state),
     }
     return ParamRepo.merge([on_host(state.params), adopt(others)]), extra
 
@@ -55,6 +56,9 @@ def restore(
     saved = {id: value.shape for id, value in arrays.items() if not id.startswith(STATE_PREFIX)}
     if saved != {id: value.shape for id, value in like.params.items()}:
         raise UsageError("it holds the parameters of another model.")
+
+    if extra["optimiser"] != _leaf_names(like.opt_state):
+        raise UsageError("its optimiser state is that of another optimiser.")
 
     def rebuilt(part: str, template: Any) -> Any:
         prefix = f"{STATE_PREFIX}{part}/"
@@ -82,6 +86,12 @@ def restore(
         Position(**{**extra["position"], "sums": sums}),
         tuple(extra["drawn"]),
     )
+
+
+def _leaf_names(opt_state: Any) -> list[str]:
+    """The fields that hold arrays, such as "mu" and "nu", which tell rules of one shape apart."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(opt_state))
+    return sorted({key.name for path in paths for key in path if hasattr(key, "name")})
 
 
 def _parts(state: TrainState, carry: Carry | None, average: Average | None) -> dict[str, Any]:

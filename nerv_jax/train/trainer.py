@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from nerv_jax.data.batch import Batch, as_batch
-from nerv_jax.errors import UsageError, check_choice, listing
+from nerv_jax.errors import UsageError, check_choice, check_kind, listing
 from nerv_jax.files.paths import PathLike
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
@@ -44,7 +44,7 @@ class Trainer:
     Args:
         optimizer: one of `nj.optim`, or any Optax optimiser.
         loss: `(outputs, targets, mask)` to a value a frame `[time, batch]`, a value a sequence
-            `[batch]`, or their masked sum. By default the network's outputs are the loss.
+            `[batch]`, or their masked sum (never a mean). By default the outputs are the loss.
         metrics: name to a function of the same form, reported as its mean.
         outputs: the ports that those functions see. By default the network's outputs, with the
             prediction in place of a loss layer. One output or target is passed bare.
@@ -75,6 +75,11 @@ class Trainer:
         data_parallel: bool = False,
         progress: bool = True,
     ) -> None:
+        check_kind("network", network, Network, "a Network, such as model.network")
+        check_kind("optimizer", optimizer, tuple, "built already, such as optax.adam(0.001)")
+        check_kind("metrics", metrics or {}, Mapping, "a dict from name to function")
+        wanted = "an EpochSchedule (an Optax schedule is the optimiser's learning rate)"
+        check_kind("schedule", schedule, EpochSchedule | None, wanted)
         self.network = network
         self._progress = progress
         self._rule = as_rule(optimizer)
@@ -114,6 +119,7 @@ class Trainer:
 
     def init(self, key: Array, params: Mapping[str, Array] | None = None) -> TrainState:
         """A state with `params`, and the other parameters drawn; `state.drawn` lists those."""
+        check_kind("key", key, jax.Array, "a random key, such as jax.random.key(0)")
         draw_key, dropout_key = jax.random.split(key)
         whole = self.network.init(draw_key, params)
         masters = whole.replace(self._checked(whole))
@@ -128,6 +134,7 @@ class Trainer:
 
         `epoch` is faster, as it sends many batches at once and updates parameters in place.
         """
+        check_kind("state", state, TrainState, "the result of trainer.init")
         data = self._objective.prepare(as_batch(batch))
         slots = self._devices.slots_for(len(data.chunk.present))
         moving, fixed = self._parts(state)
@@ -212,6 +219,7 @@ class Trainer:
         valid: Iterable[Batch] | None,
         watcher: Watcher | None,
     ) -> tuple[TrainState, Report]:
+        check_kind("state", state, TrainState, "the result of trainer.init")
         position, label = state.position, f"epoch {state.epoch + 1}"
         started = time.perf_counter() - position.seconds
         tally = Tally(position.batches, position.sums, label)

@@ -12,6 +12,7 @@ from nerv_jax.graph.connections import INPUT
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.schedule import Single
 from nerv_jax.kernels.borders import SEQ_NORM, SEQ_START, zero_padding
+from nerv_jax.kernels.softmax import take_rows
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context
 from nerv_jax.layers.linear import Embedding
@@ -100,7 +101,7 @@ class Update:
         ids = {name: self._ids(name, data) for name in tables}
         # Rows are a gain only while they are fewer than the table's.
         tables = {name: id for name, id in tables.items() if ids[name].size < len(params[id])}
-        rows = {name: params[id][ids[name]] for name, id in tables.items()}
+        rows = {name: take_rows(params[id], ids[name]) for name, id in tables.items()}
         dense = {id: params[id] for id in params.keys() - self.frozen - set(tables.values())}
         context = Context(self.tuning, key, key, clip_errors=self.clip_errors)
 

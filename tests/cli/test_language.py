@@ -103,6 +103,7 @@ def test_rescoring_weighs_old_and_new_scores(cli, run, tmp_path):
 def test_resuming_with_another_vocabulary_or_model_changes_nothing(cli, run, text):
     before = (run / "config.toml").read_bytes(), (run / "vocabulary.json").read_bytes()
     command = "train", "--train", text, "--out", run, "--resume", "--epochs", 4
+    assert "without validation data" in cli(*command).err
     assert "give another, Vocabulary" in cli(*command, "--unit", "char").err
     assert "another model" in cli(*command, "--set", "hidden=8").err
     assert ((run / "config.toml").read_bytes(), (run / "vocabulary.json").read_bytes()) == before

@@ -55,6 +55,12 @@ def test_a_reset_starts_from_zero_and_vmap_works():
     assert_close(batched[1], np.concatenate(expected))
 
 
+def test_lengths_may_be_closed_over():
+    lengths = jnp.asarray(LENGTHS)
+    y, _ = jax.jit(lambda x: nj.lstm(x, *WEIGHTS, lengths=lengths))(X)
+    assert (np.asarray(y) != 0).any(axis=2).sum(axis=0).tolist() == LENGTHS.tolist()
+
+
 def test_wrong_shapes_are_named():
     with pytest.raises(DataError, match=r"input_weight has shape \(16, 2\)"):
         nj.lstm(X, WEIGHTS[0].T, WEIGHTS[1])

@@ -96,6 +96,12 @@ def test_peepholes_and_projection_follow_their_equations():
     assert_close(nj.Model(network, params)(x), np.array(expected))
 
 
+def test_an_integer_state_is_not_rounded_silently():
+    cell = layers.Recurrent(lambda p, h, x: (h + x, h + x), 2, np.int64(2), state=np.array([0, 0]))
+    with pytest.raises(WiringError, match="Make the initial state a float"):
+        nj.sequential(mine=cell).apply({}, [X])
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [

@@ -29,6 +29,11 @@ CASES = [
     (layers.Bias(3), [X], lambda p: X + p["bias"]),
     (layers.Scale(3), [X], lambda p: X * p["scale"]),
     (layers.LayerNorm(3), [X], lambda p: standard(X) * p["scale"] + p["bias"]),
+    (
+        layers.Product(),
+        [np.full((1, 1, 1), 300, np.float16)] * 2,
+        lambda p: np.full((1, 1, 1), 9e4),
+    ),
     (layers.ReLU(), [X], lambda p: X.clip(0)),
     (layers.GELU(), [X], lambda p: X * special.ndtr(X)),
     (layers.Softmax(), [X], lambda p: np.exp(LOG_P)),

@@ -89,6 +89,22 @@ def test_a_run_is_protected_from_other_runs(trainer, tmp_path):
             other.fit(other.init(KEY), TRAIN, epochs=2, run=run, resume=True)
 
 
+def test_the_best_epoch_is_the_best_that_the_folder_saw(trainer, tmp_path):
+    state, _ = trainer.epoch(trainer.init(KEY), TRAIN, TRAIN)
+    second, _ = trainer.epoch(state, TRAIN)
+    _, history = trainer.fit(
+        state, TRAIN, UNSEEN, epochs=9, run=tmp_path, callback=lambda s, _: np.int32(s.epoch) == 3
+    )
+    assert len(history) == 3 and nj.load_params(tmp_path) == second.params
+
+
+def test_optimisers_of_one_shape_are_told_apart(tmp_path):
+    first, second = (nj.Trainer(NETWORK, o) for o in (optax.sgd(0.1, 0.9), optax.rmsprop(0.1)))
+    first.fit(first.init(KEY), TRAIN, epochs=1, run=tmp_path)
+    with pytest.raises(UsageError, match="another optimiser"):
+        second.fit(second.init(KEY), TRAIN, epochs=2, run=tmp_path, resume=True)
+
+
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
     def rate(step):
         return jnp.where(step < len(TRAIN) + 2, 0.1, jnp.inf)

@@ -195,6 +195,42 @@ def test_bad_data_and_divergence_are_explained():
         trainer.epoch(trainer.init(KEY, broken), STREAM)
 
 
+def test_a_stray_id_that_cannot_be_checked_gives_nan():
+    trainer, ids = trainer_of(LM, nj.optim.sgd(0.5)), np.ones((2, 2), int)
+    assert np.isnan(jax.jit(trainer.step)(trainer.init(KEY), nj.Batch(77 * ids, ids))[1])
+
+
+def test_a_loss_that_broadcasts_by_mistake_is_refused():
+    network = nj.sequential(pool=layers.Pool())
+    trainer = trainer_of(network, optax.sgd(0.1), loss=lambda y, wanted, mask: (y - wanted) ** 2)
+    with pytest.raises(DataError, match=r"returned shape \[3, 3\]"):
+        trainer.evaluate({}, nj.Batch(np.ones((2, 3, 1)), np.ones(3)))
+
+
+def test_errors_in_a_linear_recurrence_are_clipped_too():
+    gates = layers.Lambda(lambda x: (3 + 0 * x, x), 1, (1, 1))
+    network = nj.sequential(b=layers.Bias(1), gates=gates, scan=layers.LinearRecurrence(1))
+    trainer = trainer_of(network, optax.sgd(1.0), clip_errors=3.5)
+    state, _ = trainer.step(trainer.init(KEY), nj.Batch(np.zeros((3, 1, 1))))
+    assert state.params["b.bias"] == -(4.5 + 4 + 1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda trainer: trainer.init(0),
+        lambda trainer: trainer.evaluate(trainer.init(KEY), STREAM),
+        lambda trainer: trainer.epoch(trainer.init(KEY).params, STREAM),
+        lambda trainer: nj.Trainer(LM, optax.adam),
+        lambda trainer: nj.Trainer(LM, optax.sgd(1.0), schedule=optax.constant_schedule(1.0)),
+        lambda trainer: nj.Trainer(nj.sequential(lm=LM), optax.sgd(1.0), metrics={"m": max}),
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_explained(call):
+    with pytest.raises(UsageError):
+        call(trainer_of(LM, optax.sgd(1.0)))
+
+
 def test_the_step_for_a_gpu_lowers_for_cuda():
     tuning = nj.Tuning(precision="bfloat16", unroll=5, pad_to=32, max_logits=200)
     trainer = trainer_of(nj.language_model(40, 6), nj.optim.sgd(1.0, clip_norm=5.0), tuning=tuning)
