@@ -63,7 +63,7 @@ class Bench:
         # A GPU is far from its peak rate on a recurrence, so its steps take longer than they look.
         speed = self.rate / (20 if self.backend == "gpu" else 1)
         flops = {entry: work.flops(work.SHAPES[entry.shape], entry.case) for entry in entries}
-        results = self.race({e: max(1, round(self.seconds * speed / flops[e])) for e in entries})
+        results = self.race({e: max(2, round(self.seconds * speed / flops[e])) for e in entries})
         for entry, result in results.items():
             share = flops[entry] / (result.ms / 1000) / self.rate
             cells = [

@@ -16,6 +16,8 @@ from nerv_jax.train.objective import LOSS, Feedstock, Sums
 
 Step = Callable[[Any, Any, Feedstock], tuple[Any, Sums]]
 
+# On a CPU each call maps its working memory afresh, which can cost a tenth of one large step.
+_LEAST_BATCHES = 2
 _MOST_BATCHES = 64
 _MOST_BYTES = 1 << 22
 # Calls of about this length hide the host's work, and keep Ctrl-C and the progress bar prompt.
@@ -46,7 +48,7 @@ class Stacker:
 
     def __init__(self, adapts: bool) -> None:
         self._adapts = adapts  # processes must agree on the groups, so they cannot go by clocks
-        self._limit = 1 if adapts else _MOST_BATCHES
+        self._limit = _LEAST_BATCHES if adapts else _MOST_BATCHES
 
     def __call__(self, batches: Iterable[Feedstock]) -> Iterator[tuple[Feedstock, list[Feedstock]]]:
         group: list[Feedstock] = []
@@ -77,7 +79,7 @@ class Stacker:
             if seconds < _CALL_SECONDS / 2:
                 self._limit = min(2 * self._limit, _MOST_BATCHES)
             elif seconds > 2 * _CALL_SECONDS:
-                self._limit = max(self._limit // 2, 1)
+                self._limit = max(self._limit // 2, _LEAST_BATCHES)
 
 
 def _form(batch: Feedstock) -> list[Any]:
