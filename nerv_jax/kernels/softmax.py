@@ -64,9 +64,14 @@ def _fused_backward(layout: str, tuning: Tuning, saved: Any, error: Array) -> An
     weight, bias, x, ids, unnormalised, total = saved
     is_target = lax.broadcasted_iota(ids.dtype, unnormalised.shape, 1) == ids[:, None]
     back = unnormalised * (error / total)[:, None] - jnp.where(is_target, error[:, None], 0)
+    # The bias is the weight of a constant input. A sum down such long rows is far slower on a CPU.
+    both = tuning.contract(
+        f"rd,rv->{layout}", jnp.pad(x, ((0, 0), (0, 1)), constant_values=1), back
+    )
+    for_weight, for_bias = jnp.split(both, [x.shape[1]], axis=layout.index("d"))
     return (
-        tuning.contract(f"rd,rv->{layout}", x, back).astype(weight.dtype),
-        back.sum(axis=0).astype(bias.dtype),
+        for_weight.astype(weight.dtype),
+        for_bias.reshape(-1).astype(bias.dtype),
         tuning.contract(f"rv,{layout}->rd", back, weight).astype(x.dtype),
         None,
     )
