@@ -42,10 +42,3 @@ class Rule(optax.GradientTransformationExtraArgs):
         rule.reduction, rule.learning_rate, rule.takes_rows = reduction, learning_rate, takes_rows
         rule.end_epoch, rule.averaged = end_epoch, averaged
         return rule
-
-
-def as_rule(optimizer: optax.GradientTransformation) -> Rule:
-    """Any Optax optimiser as a `Rule`."""
-    if isinstance(optimizer, Rule):
-        return optimizer
-    return Rule(*optax.with_extra_args_support(optimizer))

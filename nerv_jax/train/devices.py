@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from nerv_jax.graph.execution import Chunk
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.train.objective import Feedstock
+from nerv_jax.train.objective import CheckedBatch
 
 _AXIS = "batch"
 
@@ -39,7 +39,7 @@ class Devices:
         """`batch` rounded up so that every device gets as many slots."""
         return -(-batch // self.count) * self.count
 
-    def spread(self, wiring: Wiring, data: Feedstock, lead: int) -> Feedstock:
+    def spread(self, wiring: Wiring, data: CheckedBatch, lead: int) -> CheckedBatch:
         """Batches divided by slot; their arrays have `lead` axes before the usual ones."""
         if self.everywhere is None:
             return data
@@ -59,7 +59,7 @@ class Devices:
         ]
         flags = {axis: divided(marks, True) for axis, marks in chunk.flags.items()}
         targets = tuple(divided(y, y.shape[lead : lead + 2] in frames) for y in data.targets)
-        return Feedstock(Chunk(inputs, flags, divided(chunk.present, False)), targets)
+        return CheckedBatch(Chunk(inputs, flags, divided(chunk.present, False)), targets)
 
     def anyone(self, wish: bool) -> bool:
         """Whether any process has the wish, so that all of them act on it at the same step."""

@@ -12,9 +12,9 @@ from jax import lax
 
 from nerv_jax.errors import DivergedError
 from nerv_jax.train.devices import Devices
-from nerv_jax.train.objective import LOSS, Feedstock, Sums
+from nerv_jax.train.objective import LOSS, CheckedBatch, Sums
 
-Step = Callable[[Any, Any, Feedstock], tuple[Any, Sums]]
+Step = Callable[[Any, Any, CheckedBatch], tuple[Any, Sums]]
 
 # On a CPU each call maps its working memory afresh, which can cost a tenth of one large step.
 _LEAST_BATCHES = 2
@@ -31,7 +31,7 @@ def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Callable
     """
     names = list(names)
 
-    def many(moving: Any, fixed: Any, stack: Feedstock, count: Any) -> tuple[Any, Sums]:
+    def many(moving: Any, fixed: Any, stack: CheckedBatch, count: Any) -> tuple[Any, Sums]:
         def one(index: Any, loop: tuple[Any, Sums]) -> tuple[Any, Sums]:
             moved, sums = step(loop[0], fixed, jax.tree.map(lambda x: x[index], stack))
             return moved, jax.tree.map(lambda all, new: all.at[index].set(new), loop[1], sums)
@@ -50,8 +50,10 @@ class Stacker:
         self._adapts = adapts  # processes must agree on the groups, so they cannot go by clocks
         self._limit = _LEAST_BATCHES if adapts else _MOST_BATCHES
 
-    def __call__(self, batches: Iterable[Feedstock]) -> Iterator[tuple[Feedstock, list[Feedstock]]]:
-        group: list[Feedstock] = []
+    def __call__(
+        self, batches: Iterable[CheckedBatch]
+    ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
+        group: list[CheckedBatch] = []
         for batch in batches:
             if group and _form(batch) != _form(group[0]):
                 yield from self._timed(group)
@@ -64,7 +66,9 @@ class Stacker:
         if group:
             yield from self._timed(group)
 
-    def _timed(self, group: list[Feedstock]) -> Iterator[tuple[Feedstock, list[Feedstock]]]:
+    def _timed(
+        self, group: list[CheckedBatch]
+    ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
         size = _capacity(group[0])
 
         def stacked(*arrays: np.ndarray) -> np.ndarray:
@@ -82,11 +86,11 @@ class Stacker:
                 self._limit = max(self._limit // 2, _LEAST_BATCHES)
 
 
-def _form(batch: Feedstock) -> list[Any]:
+def _form(batch: CheckedBatch) -> list[Any]:
     return [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch)]
 
 
-def _capacity(batch: Feedstock) -> int:
+def _capacity(batch: CheckedBatch) -> int:
     size = 4 * sum(leaf.size for leaf in jax.tree.leaves(batch))
     return max(1, min(_MOST_BATCHES, _MOST_BYTES // size))
 

@@ -4,19 +4,41 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nerv_jax.data.batch import Batch
 from nerv_jax.errors import NervWarning, UsageError, check_count
-from nerv_jax.train.passes import fitted_carry
-from nerv_jax.train.run_folder import RunFolder
+from nerv_jax.graph.execution import Carry
+from nerv_jax.graph.model import Model
+from nerv_jax.graph.network import Network
 from nerv_jax.train.state import History, Report, TrainState
 
 if TYPE_CHECKING:
-    from nerv_jax.train.trainer import Trainer
+    from nerv_jax.train.run_folder import RunFolder
+
+# Called between dispatches with a function that gives the state in mid-epoch.
+Watcher = Callable[[Callable[[], TrainState]], None]
+
+
+@dataclass(frozen=True)
+class Training:
+    """What `fit` needs of a trainer and its data.
+
+    Attributes:
+        epoch: trains for one epoch, and validates if `validates`.
+        fresh_carry: a carry of any batch size, which shows the structure of a stored one.
+        anyone: whether any process has a wish, so that all act on it at the same step.
+    """
+
+    network: Network
+    frozen: frozenset[str]
+    epoch: Callable[[TrainState, Watcher | None], tuple[TrainState, Report]]
+    validates: bool
+    model: Callable[[TrainState], Model]
+    fresh_carry: Callable[[], Carry]
+    anyone: Callable[[bool], bool]
 
 
 @dataclass(frozen=True)
@@ -38,20 +60,18 @@ class Stopping:
 
 
 def fit(
-    trainer: "Trainer",
+    training: Training,
     state: TrainState,
-    train: Iterable[Batch],
-    valid: Iterable[Batch] | None,
     stopping: Stopping,
-    folder: RunFolder | None = None,
+    folder: "RunFolder | None" = None,
     checkpoint_minutes: float = 0.0,
 ) -> tuple[TrainState, History]:
     """See `Trainer.fit`."""
-    if stopping.patience and valid is None:
+    if stopping.patience and not training.validates:
         raise UsageError("Early stopping (patience) needs validation data.")
     if folder and folder.has_checkpoint:
-        state = folder.restore(state, trainer.network, fitted_carry(trainer._objective, None, 1))
-        if valid is None and folder.best_loss is not None:
+        state = folder.restore(state, training.network, training.fresh_carry())
+        if not training.validates and folder.best_loss is not None:
             raise UsageError(
                 f"Cannot resume {folder.path} without validation data, by which it chooses its "
                 "best epoch. Give the same again (--valid)."
@@ -68,9 +88,9 @@ def fit(
         if folder:
             folder.write_files()
             signals = stack.enter_context(_caught_signals())
-            saver = _Saver(trainer, folder, 60 * checkpoint_minutes, signals)
+            saver = _Saver(training, folder, 60 * checkpoint_minutes, signals)
         while not stopping.is_done(state.history):
-            state, report = trainer._epoch(state, train, valid, saver.in_epoch if saver else None)
+            state, report = training.epoch(state, saver.in_epoch if saver else None)
             if saver:
                 saver.save(state)
             if stopping.callback and _is_true(stopping.callback(state, report)):
@@ -87,14 +107,14 @@ def _is_true(answer: object) -> bool:
 
 class _Saver:
     def __init__(
-        self, trainer: "Trainer", folder: RunFolder, seconds: float, signals: list[int]
+        self, training: Training, folder: "RunFolder", seconds: float, signals: list[int]
     ) -> None:
-        self._trainer, self._folder = trainer, folder
+        self._training, self._folder = training, folder
         self._seconds, self._signals = seconds, signals
         self._saved_at = time.monotonic()
 
     def in_epoch(self, current: Callable[[], TrainState]) -> None:
-        anyone = self._trainer._devices.anyone
+        anyone = self._training.anyone
         stops = anyone(bool(self._signals))
         if stops or anyone(time.monotonic() - self._saved_at >= self._seconds):
             self.save(current())
@@ -102,11 +122,11 @@ class _Saver:
             self._stop()
 
     def stop_if_asked(self) -> None:
-        if self._trainer._devices.anyone(bool(self._signals)):
+        if self._training.anyone(bool(self._signals)):
             self._stop()
 
     def save(self, state: TrainState) -> None:
-        self._folder.save(state, self._trainer.model(state))
+        self._folder.save(state, self._training.model(state), self._training.frozen)
         self._saved_at = time.monotonic()
 
     def _stop(self) -> None:

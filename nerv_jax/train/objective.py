@@ -1,5 +1,6 @@
 """What is minimised and measured on one batch."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.data.batch import Batch
-from nerv_jax.errors import DataError, UsageError
+from nerv_jax.errors import DataError, NervWarning, UsageError
 from nerv_jax.graph import checks
 from nerv_jax.graph.connections import OUTPUT
 from nerv_jax.graph.execution import Carry, Chunk, execute
@@ -25,7 +26,7 @@ Measure = Callable[[Any, Any, Array], Array]
 LOSS = "loss"
 
 
-class Feedstock(NamedTuple):
+class CheckedBatch(NamedTuple):
     """A checked batch: the network's part, and the targets for the user's functions."""
 
     chunk: Chunk
@@ -63,12 +64,14 @@ class Objective:
                 )
         self._ports = [*self._losses, *self._penalties, *self._shown]
         self.names = [LOSS, *metrics]
-        self._whole = checks.whole_sequence_layers(self.wiring, self.plan(Tuning()))
+        self._default_plan = self.plan(Tuning())
+        self._whole = checks.whole_sequence_layers(self.wiring, self._default_plan)
+        self._warned: set[str] = set()
 
     def plan(self, tuning: Tuning) -> Schedule:
         return self.network.plan(self._ports, tuning)
 
-    def prepare(self, batch: Batch) -> Feedstock:
+    def prepare(self, batch: Batch) -> CheckedBatch:
         """Check a batch on the host, where an error can still say which value is at fault."""
         ports = len(self.wiring.inputs)
         arrays = (*batch.inputs, *batch.targets)
@@ -78,14 +81,14 @@ class Objective:
                 "reads the targets. End the network in a loss layer, or give Trainer(loss=...)."
             )
         taken = arrays[: max(ports, len(batch.inputs))]
-        chunk = checks.as_chunk(self.wiring, self.plan(Tuning()), taken, batch.flags, batch.present)
+        chunk = checks.as_chunk(self.wiring, self._default_plan, taken, batch.flags, batch.present)
         checks.check_whole(self._whole, chunk.flags, continues=True)
-        return Feedstock(chunk, batch.targets if self._measures else ())
+        return CheckedBatch(chunk, batch.targets if self._measures else ())
 
     def __call__(
         self,
         params: Params,
-        data: Feedstock,
+        data: CheckedBatch,
         carry: Carry,
         context: Context,
         given: Mapping[str, Array] | None = None,
@@ -105,9 +108,23 @@ class Objective:
         for name, measure in self._measures.items():
             mask = mask_of(data.chunk, axes[self._shown[0]])
             shown = [values[port] for port in self._shown]
-            sums[name] = _measured(name, measure, shown, data, mask)
+            result = _measured(name, measure, shown, data, mask)
+            if result.ndim == 0:
+                self._warn_of_scalar(name)
+            sums[name] = _summed(name, result, shown, data, mask)
         penalties = (values[port].sum() for port in self._penalties)
         return sum(penalties, sums[LOSS][0]), (sums, carry)
+
+    def _warn_of_scalar(self, name: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            warnings.warn(
+                f"The function for {name!r} returns one number, which is taken as the sum over "
+                "the real frames. If it is a mean, it comes out too small. Return a value a frame "
+                "or a value a sequence instead.",
+                NervWarning,
+                stacklevel=2,
+            )
 
 
 def _loss_signs(network: Network, makers: Mapping[str, Layer | None]) -> dict[str, float]:
@@ -145,16 +162,21 @@ def mask_of(chunk: Chunk, axis: Axis) -> Array:
 
 
 def _measured(
-    name: str, measure: Measure, outputs: list[Array], data: Feedstock, mask: Array
-) -> tuple[Array, Array]:
+    name: str, measure: Measure, outputs: list[Array], data: CheckedBatch, mask: Array
+) -> Array:
     targets = [_without_nan_padding(target, mask) for target in data.targets]
     try:
-        result = jnp.asarray(measure(_bare(outputs), _bare(targets), mask), float)
+        return jnp.asarray(measure(_bare(outputs), _bare(targets), mask), float)
     except (TypeError, ValueError, IndexError) as error:
         raise DataError(
             f"The function for {name!r} failed on outputs {_shapes(outputs)}, targets "
             f"{_shapes(targets)} and mask {list(mask.shape)}: {error}"
         ) from error
+
+
+def _summed(
+    name: str, result: Array, outputs: list[Array], data: CheckedBatch, mask: Array
+) -> tuple[Array, Array]:
     if result.ndim == 0:
         return result, mask.sum()
     # Any other last axis comes from broadcasting, as of outputs [batch, 1] with targets [batch].
@@ -165,7 +187,7 @@ def _measured(
     raise DataError(
         f"The function for {name!r} returned shape {list(result.shape)}. Return the mask's shape "
         f"{list(mask.shape)}, one value a sequence, or their masked sum. The outputs are "
-        f"{_shapes(outputs)} and the targets {_shapes(targets)}."
+        f"{_shapes(outputs)} and the targets {_shapes(list(data.targets))}."
     )
 
 

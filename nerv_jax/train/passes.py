@@ -18,13 +18,13 @@ from nerv_jax.params.repo import ParamRepo
 from nerv_jax.progress import progress_bar
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.dispatch import Stacker, Step, Tally, compile_many
-from nerv_jax.train.objective import LOSS, Feedstock, Objective
+from nerv_jax.train.objective import LOSS, CheckedBatch, Objective
 from nerv_jax.train.state import Position
-from nerv_jax.train.update import Moving
+from nerv_jax.train.update import StepState
 
 
 class Pass:
-    """Runs a step over batches. The step's first argument is a `Moving`, which is donated."""
+    """Runs a step over batches. The step's first argument is a `StepState`, which is donated."""
 
     def __init__(self, step: Step, objective: Objective, devices: Devices, progress: bool) -> None:
         self._objective, self._devices = objective, devices
@@ -34,7 +34,7 @@ class Pass:
 
     def run(
         self,
-        moving: Moving,
+        moving: StepState,
         fixed: Any,
         data: Iterable[Any],
         tally: Tally,
@@ -42,22 +42,22 @@ class Pass:
         *,
         epoch: int = 0,
         position: Position | None = None,
-        after_call: Callable[[Moving, Feedstock], None] | None = None,
-    ) -> Moving:
+        after_call: Callable[[StepState, CheckedBatch], None] | None = None,
+    ) -> StepState:
         """Take the batches after `position`, adding their results to `tally`."""
         position = position or Position()
         data = [data] if isinstance(data, Batch) else data
         batches = self._prepared(data.epoch(epoch) if isinstance(data, Batches) else data, label)
         _skip(batches, position)
-        total = operator.length_hint(data) or None
+        total = (operator.length_hint(data) or None) if self._progress else None
         bar = progress_bar(
             label, total, unit="batch", show=self._progress, delay=0.5, done=position.batches
         )
         with bar:
             for stack, group in self._stacker(batches):
                 slots = self._devices.slots_for(stack.chunk.present.shape[-1])
-                if moving.carry is None or slots_of(moving.carry) not in (slots, None):
-                    carry = fitted_carry(self._objective, moving.carry, slots)
+                carry = fitted_carry(self._objective, moving.carry, slots)
+                if carry is not moving.carry:
                     moving = moving._replace(carry=self._devices.private_copy(carry))
                 stack = self._devices.spread(self._objective.wiring, stack, lead=1)
                 moving, sums = self._many(moving, fixed, stack, len(group))
@@ -75,7 +75,7 @@ class Pass:
             )
         return moving
 
-    def _prepared(self, data: Iterable[Any], label: str) -> Iterator[Feedstock]:
+    def _prepared(self, data: Iterable[Any], label: str) -> Iterator[CheckedBatch]:
         for number, item in enumerate(data, start=1):
             try:
                 yield self._objective.prepare(as_batch(item))
@@ -83,7 +83,7 @@ class Pass:
                 raise DataError(f"Batch {number} of {label}: {error}") from None
 
 
-def batch_mark(batch: Feedstock) -> int:
+def batch_mark(batch: CheckedBatch) -> int:
     """A checksum by which a resumed run knows its place in the same data."""
     mark = 0
     for leaf in jax.tree.leaves(batch):
@@ -91,7 +91,7 @@ def batch_mark(batch: Feedstock) -> int:
     return mark
 
 
-def _skip(batches: Iterator[Feedstock], position: Position) -> None:
+def _skip(batches: Iterator[CheckedBatch], position: Position) -> None:
     if position.batches:
         last = next(itertools.islice(batches, position.batches - 1, None), None)
         if last is None or batch_mark(last) != position.mark:
@@ -101,14 +101,11 @@ def _skip(batches: Iterator[Feedstock], position: Position) -> None:
             )
 
 
-def slots_of(carry: Carry) -> int | None:
-    """The batch size that a carry is for, or None if it holds nothing."""
-    return next((len(leaf) for leaf in jax.tree.leaves(carry)), None)
-
-
 def fitted_carry(objective: Objective, carry: Carry | None, slots: int) -> Carry:
-    """`carry` cut or padded to `slots`, or a fresh one."""
+    """`carry` cut or padded to `slots`, or a fresh one; the same object if it fits already."""
     if carry is not None:
+        if all(len(leaf) == slots for leaf in jax.tree.leaves(carry)):
+            return carry
         return jax.tree.map(
             lambda x: jnp.pad(x[:slots], [(0, max(slots - len(x), 0))] + [(0, 0)] * (x.ndim - 1)),
             carry,
@@ -122,7 +119,7 @@ def fitted_carry(objective: Objective, carry: Carry | None, slots: int) -> Carry
     return jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
 
 
-def only_carry() -> Moving:
+def only_carry() -> StepState:
     """What moves in evaluation."""
     nothing: Any = None
-    return Moving(ParamRepo(), nothing, nothing, nothing, nothing)
+    return StepState(ParamRepo(), nothing, nothing, nothing, nothing)

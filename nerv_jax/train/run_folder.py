@@ -67,16 +67,16 @@ class RunFolder:
             self._write_history(state.history)
         return state
 
-    def save(self, state: TrainState, model: Model) -> None:
+    def save(self, state: TrainState, model: Model, frozen: frozenset[str]) -> None:
         """Copy the state to the host now, and write it while training goes on."""
         if not self.writes:
             return
         self.wait()
-        arrays, extra = snapshot.take(state)
+        arrays, extra = snapshot.take(state, frozen)
         history, ends_epoch = state.history, not state.position.batches
         loss, best = history[-1].valid_loss if ends_epoch else None, None
         if ends_epoch and (self.best_loss is None or (loss is not None and loss <= self.best_loss)):
-            self.best_loss, best = loss, snapshot.on_host(model.params)
+            self.best_loss, best = loss, snapshot.on_host(model.params, frozen)
 
         def write_checkpoint(name: str, repo: Any, extra: Any) -> None:
             held = Model(model.network, repo.select(list(model.params)), self.model_metadata)

@@ -19,20 +19,20 @@ from nerv_jax.train.state import Average, History, Position, Report, TrainState
 _VERSION = 1
 
 
-def on_host(params: ParamRepo) -> ParamRepo:
-    """A copy that later steps cannot change. What is not finite is never saved."""
+def on_host(params: ParamRepo, frozen: frozenset[str]) -> ParamRepo:
+    """A copy that later steps cannot change. What has diverged is never saved."""
     copy = adopt({id: np.array(value) for id, value in params.items()}, params.metadata)
     for id, value in copy.items():
-        if not np.isfinite(value).all():
+        if id not in frozen and not np.isfinite(value).all():
             raise diverged(f"The parameter {id!r} stopped being finite.")
     return copy
 
 
-def take(state: TrainState) -> tuple[ParamRepo, dict[str, Any]]:
+def take(state: TrainState, frozen: frozenset[str]) -> tuple[ParamRepo, dict[str, Any]]:
     """The parameters under their own ids, with the other arrays; and what is no array."""
     parts = _parts(state, state.carry, state.average)
     others = {
-        f"{STATE_PREFIX}{part}/{number}": np.array(leaf)
+        f"{STATE_PREFIX}{part}/{number}": np.array(_without_key_type(leaf))
         for part, tree in parts.items()
         for number, leaf in enumerate(jax.tree.leaves(tree))
     }
@@ -44,7 +44,7 @@ def take(state: TrainState) -> tuple[ParamRepo, dict[str, Any]]:
         "drawn": state.drawn,
         "optimiser": _leaf_names(state.opt_state),
     }
-    return ParamRepo.merge([on_host(state.params), adopt(others)]), extra
+    return ParamRepo.merge([on_host(state.params, frozen), adopt(others)]), extra
 
 
 def restore(
@@ -68,9 +68,10 @@ def restore(
         leaves = [jnp.asarray(arrays[f"{prefix}{number}"]) for number in range(count)]
         wanted, structure = jax.tree.flatten(template)
         skip = int(part == "carry")  # its batch axis follows the number of devices
-        if [np.shape(x)[skip:] for x in leaves] != [np.shape(x)[skip:] for x in wanted]:
+        shapes = [np.shape(_without_key_type(x))[skip:] for x in wanted]
+        if [x.shape[skip:] for x in leaves] != shapes:
             raise UsageError(f"its {part} state is that of another {part}.")
-        return jax.tree.unflatten(structure, leaves)
+        return jax.tree.unflatten(structure, map(_typed_like, leaves, wanted))
 
     templates = _parts(like, carry, Average(like.params, like.step))
     parts = {part: rebuilt(part, template) for part, template in templates.items()}
@@ -86,6 +87,18 @@ def restore(
         Position(**{**extra["position"], "sums": sums}),
         tuple(extra["drawn"]),
     )
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _without_key_type(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _typed_like(data: jax.Array, like: Any) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if _is_key(like) else data
 
 
 def _leaf_names(opt_state: Any) -> list[str]:

@@ -21,7 +21,7 @@ from nerv_jax.formats import run_folder as layout
 from nerv_jax.train.fit import Stopping, fit
 from nerv_jax.train.run_folder import CACHE, RunFolder, open_run
 from nerv_jax.train.state import History, Report, TrainState
-from nerv_jax.train.trainer import Trainer
+from nerv_jax.train.trainer import Trainer, training_on
 
 _LOG = logging.getLogger("nerv_jax")
 _EVALUATION_FRAMES = 1024
@@ -77,7 +77,9 @@ def train_language_model(
             vocabularies.FILE_NAME: vocabulary.to_json(),
         }
         minutes = config.run.checkpoint_minutes
-        return fit(trainer, state, train_data, valid_data, stopping, folder, minutes)[1]
+        return fit(training_on(trainer, train_data, valid_data), state, stopping, folder, minutes)[
+            1
+        ]
 
 
 def evaluation_batches(corpus: Corpus, independent: bool, slots: int = 0) -> Batches:

@@ -20,22 +20,20 @@ from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.kernels.tuning import Tuning, on_gpu
 from nerv_jax.layers.base import Context
-from nerv_jax.optim.rule import as_rule
+from nerv_jax.optim.adapter import as_rule
 from nerv_jax.optim.schedule import EpochSchedule
 from nerv_jax.params.ids import Patterns, match_ids
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.dispatch import Tally, diverged
-from nerv_jax.train.objective import LOSS, Feedstock, Measure, Objective, Sums
-from nerv_jax.train.passes import Pass, batch_mark, fitted_carry, only_carry, slots_of
+from nerv_jax.train.fit import Stopping, Training, Watcher, fit
+from nerv_jax.train.objective import LOSS, CheckedBatch, Measure, Objective, Sums
+from nerv_jax.train.passes import Pass, batch_mark, fitted_carry, only_carry
 from nerv_jax.train.state import Average, Evaluation, History, Position, Report, TrainState
-from nerv_jax.train.update import Fixed, Moving, Update
+from nerv_jax.train.update import EpochConstants, StepState, Update
 
 if TYPE_CHECKING:
     from nerv_jax.config.views import TrainerConfig
-
-# Called between dispatches with a function that gives the state in mid-epoch.
-Watcher = Callable[[Callable[[], TrainState]], None]
 
 
 class Trainer:
@@ -44,7 +42,7 @@ class Trainer:
     Args:
         optimizer: one of `nj.optim`, or any Optax optimiser.
         loss: `(outputs, targets, mask)` to a value a frame `[time, batch]`, a value a sequence
-            `[batch]`, or their masked sum (never a mean). By default the outputs are the loss.
+            `[batch]`, or, with a warning, their masked sum. By default the outputs are the loss.
         metrics: name to a function of the same form, reported as its mean.
         outputs: the ports that those functions see. By default the network's outputs, with the
             prediction in place of a loss layer. One output or target is passed bare.
@@ -62,7 +60,7 @@ class Trainer:
     def __init__(
         self,
         network: Network,
-        optimizer: optax.GradientTransformation,
+        optimizer: optax.GradientTransformation | optax.MultiSteps,
         *,
         loss: Measure | None = None,
         metrics: Mapping[str, Measure] | None = None,
@@ -76,7 +74,6 @@ class Trainer:
         progress: bool = True,
     ) -> None:
         check_kind("network", network, Network, "a Network, such as model.network")
-        check_kind("optimizer", optimizer, tuple, "built already, such as optax.adam(0.001)")
         check_kind("metrics", metrics or {}, Mapping, "a dict from name to function")
         wanted = "an EpochSchedule (an Optax schedule is the optimiser's learning rate)"
         check_kind("schedule", schedule, EpochSchedule | None, wanted)
@@ -127,7 +124,8 @@ class Trainer:
         if params and drawn and self._progress:
             print(f"Drawn afresh, as they were not given: {listing(drawn)}", file=sys.stderr)
         step = jnp.zeros((), jnp.int32)
-        return TrainState(masters, self._rule.init(masters), dropout_key, step, drawn=drawn)
+        opt_state = self._rule.init(self._update.shown_to_rule(masters))
+        return TrainState(masters, opt_state, dropout_key, step, drawn=drawn)
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         """One update; gives the new state and the batch's mean loss, without waiting for either.
@@ -138,8 +136,8 @@ class Trainer:
         data = self._objective.prepare(as_batch(batch))
         slots = self._devices.slots_for(len(data.chunk.present))
         moving, fixed = self._parts(state)
-        if state.carry is None or slots_of(state.carry) != slots:
-            moving = moving._replace(carry=fitted_carry(self._objective, state.carry, slots))
+        if (carry := fitted_carry(self._objective, state.carry, slots)) is not state.carry:
+            moving = moving._replace(carry=carry)
             if self._devices.everywhere:
                 moving, fixed = self._devices.private_copy((moving, fixed))
         data = self._devices.spread(self.network.wiring, data, lead=0)
@@ -188,22 +186,24 @@ class Trainer:
             checkpoint_minutes: the time between checkpoints within an epoch.
             tensorboard: also log to `run/tensorboard` (needs the extra `tensorboard`).
         """
-        from nerv_jax.train.fit import Stopping, fit
         from nerv_jax.train.run_folder import open_run
 
         stopping = Stopping(epochs, patience, callback)
+        training = training_on(self, train, valid)
         if run is None:
             if resume or tensorboard:
                 raise UsageError("resume and tensorboard need a run folder. Give run=.")
-            return fit(self, state, train, valid, stopping)
+            return fit(training, state, stopping)
         with open_run(run, resume=resume, tensorboard=tensorboard) as folder:
-            return fit(self, state, train, valid, stopping, folder, checkpoint_minutes)
+            return fit(training, state, stopping, folder, checkpoint_minutes)
 
     def model(self, state: TrainState) -> Model:
         """The model that validation sees: with averaged weights, if they are being averaged."""
         params = state.average.params if state.average else state.params
         if self._rule.averaged and not state.average:
-            params = self._rule.averaged(state.opt_state, params)
+            params = self._update.keeping_frozen(
+                params, self._rule.averaged(state.opt_state, params)
+            )
         return Model(self.network, _like(state.params, params))
 
     def describe(self, chunk_size: int = 35) -> str:
@@ -228,14 +228,14 @@ class Trainer:
             moving = moving._replace(carry=None)
         moving, fixed = self._devices.private_copy((moving, fixed))
 
-        def snapshot(moving: Moving, last: Feedstock) -> TrainState:
+        def snapshot(moving: StepState, last: CheckedBatch) -> TrainState:
             tally.settle()
             here = Position(
                 tally.batches, batch_mark(last), time.perf_counter() - started, tally.sums
             )
             return dataclasses.replace(_moved(state, moving), position=here)
 
-        def after_call(moving: Moving, last: Feedstock) -> None:
+        def after_call(moving: StepState, last: CheckedBatch) -> None:
             if watcher:
                 watcher(functools.partial(snapshot, moving, last))
 
@@ -249,14 +249,12 @@ class Trainer:
     def _finish(
         self, state: TrainState, tally: Tally, speed: float, valid: Iterable[Batch] | None
     ) -> tuple[TrainState, Report]:
-        rate = self._rule.learning_rate and float(self._rule.learning_rate(state.opt_state))
+        rate = self._rule.learning_rate and self._rule.learning_rate(state.opt_state)
         if self._rule.end_epoch:
             opt_state, params = self._rule.end_epoch(state.opt_state, state.params)
-            kept = state.params.map(
-                lambda id, old: old if id in self._update.frozen else params[id]
-            )
+            kept = self._update.keeping_frozen(state.params, params)
             state = dataclasses.replace(state, opt_state=opt_state, params=kept)
-        if not _all_finite(state.params):
+        if not _all_finite([v for id, v in state.params.items() if id not in self._update.frozen]):
             raise diverged(f"The parameters stopped being finite in epoch {state.epoch + 1}.")
         result = None if valid is None else self.evaluate(self.model(state).params, valid)
         if result and not jnp.isfinite(result.loss):
@@ -266,7 +264,7 @@ class Trainer:
             state.epoch + 1,
             metrics.pop(LOSS),
             result.loss if result else None,
-            None if rate is None else rate * self._rate_scale(state),
+            None if rate is None else float(rate) * self._rate_scale(state),
             speed,
             metrics,
             result.metrics if result else {},
@@ -279,9 +277,9 @@ class Trainer:
             state, history=history, position=Position(), average=average
         ), report
 
-    def _parts(self, state: TrainState) -> tuple[Moving, Fixed]:
-        moving = Moving(state.params, state.opt_state, state.step, state.carry, state.average)
-        return moving, Fixed(state.key, self._rate_scale(state), state.epoch)
+    def _parts(self, state: TrainState) -> tuple[StepState, EpochConstants]:
+        moving = StepState(state.params, state.opt_state, state.step, state.carry, state.average)
+        return moving, EpochConstants(state.key, self._rate_scale(state), state.epoch)
 
     def _rate_scale(self, state: TrainState) -> float:
         return float(self._schedule.rate_scale(state.epoch, state.history.valid_losses))
@@ -289,14 +287,31 @@ class Trainer:
     def _checked(self, params: Mapping[str, Array]) -> dict[str, Array]:
         return checks.needed_params(self.network.wiring, list(self.network.layers), params)
 
-    def _evaluate_batch(self, moving: Moving, params: Any, data: Feedstock) -> tuple[Moving, Sums]:
+    def _evaluate_batch(
+        self, moving: StepState, params: Any, data: CheckedBatch
+    ) -> tuple[StepState, Sums]:
         tuning = dataclasses.replace(self._update.tuning, precision="float32")
         with tuning.products():
             _, (sums, carry) = self._objective(params, data, moving.carry, Context(tuning))
         return moving._replace(carry=carry), sums
 
 
-def _moved(state: TrainState, moving: Moving) -> TrainState:
+def training_on(
+    trainer: Trainer, train: Iterable[Batch], valid: Iterable[Batch] | None
+) -> Training:
+    """A trainer and its data, as `fit` sees them."""
+    return Training(
+        network=trainer.network,
+        frozen=trainer._update.frozen,
+        epoch=lambda state, watcher: trainer._epoch(state, train, valid, watcher),
+        validates=valid is not None,
+        model=trainer.model,
+        fresh_carry=lambda: fitted_carry(trainer._objective, None, 1),
+        anyone=trainer._devices.anyone,
+    )
+
+
+def _moved(state: TrainState, moving: StepState) -> TrainState:
     return dataclasses.replace(
         state, **moving._replace(params=_like(state.params, moving.params))._asdict()
     )
@@ -308,5 +323,5 @@ def _like(original: ParamRepo, params: ParamRepo) -> ParamRepo:
 
 
 @jax.jit
-def _all_finite(params: ParamRepo) -> Array:
-    return jnp.all(jnp.array([jnp.isfinite(value).all() for value in params.values()]))
+def _all_finite(values: list[Array]) -> Array:
+    return jnp.all(jnp.array([jnp.isfinite(value).all() for value in values]))

@@ -19,11 +19,11 @@ from nerv_jax.layers.linear import Embedding
 from nerv_jax.optim.rows import Rows
 from nerv_jax.optim.rule import Rule
 from nerv_jax.params.repo import ParamRepo
-from nerv_jax.train.objective import LOSS, Feedstock, Objective, Sums, mask_of
+from nerv_jax.train.objective import LOSS, CheckedBatch, Objective, Sums, mask_of
 from nerv_jax.train.state import Average
 
 
-class Moving(NamedTuple):
+class StepState(NamedTuple):
     """The arrays that a step replaces."""
 
     params: ParamRepo
@@ -33,7 +33,7 @@ class Moving(NamedTuple):
     average: Average | None
 
 
-class Fixed(NamedTuple):
+class EpochConstants(NamedTuple):
     """The arrays that stay the same through an epoch."""
 
     key: Array
@@ -52,31 +52,56 @@ class Update:
     clip_errors: float | None
     tuning: Tuning
 
-    def __call__(self, moving: Moving, fixed: Fixed, data: Feedstock) -> tuple[Moving, Sums]:
+    def __call__(
+        self, moving: StepState, fixed: EpochConstants, data: CheckedBatch
+    ) -> tuple[StepState, Sums]:
         params = moving.params
         key = jax.random.fold_in(fixed.key, moving.step)
         total, sums, carry, gradients = self._gradients(params, data, moving.carry, key)
         divisors = {"batch": data.chunk.present.sum(), "tokens": sums[LOSS][1]}
         share = 1 / jnp.maximum(divisors.get(self.reduction, 1), 1)
         frames, starts = self._counts(data)
+        scaled = params.map(
+            lambda id, value: _scaled(gradients.get(id, jnp.zeros_like(value)), share)
+        )
+
+        def value_fn(trial: ParamRepo) -> Array:
+            trial = self.keeping_frozen(params, trial)
+            with self.tuning.products():
+                return share * self.objective(trial, data, moving.carry, self._context(key))[0]
+
         updates, opt_state = self.rule.update(
-            params.map(lambda id, value: _scaled(gradients.get(id, jnp.zeros_like(value)), share)),
+            scaled,
             moving.opt_state,
-            params,
+            self.shown_to_rule(params),
             value=total * share,
             num_frames=frames,
             num_sequences=starts,
             epoch=fixed.epoch,
+            grad=scaled,
+            value_fn=value_fn,
+            obj_fn=value_fn,
+            grad_fn=lambda trial, _: jax.grad(value_fn)(trial),
         )
-        params = params.map(
+        moved = params.map(
             lambda id, value: (
                 value
                 if id in self.frozen
                 else _added(value, _scaled(updates[id], fixed.rate_scale))
             )
         )
-        average = moving.average and _averaged(moving.average, params)
-        return Moving(params, opt_state, moving.step + 1, carry, average), sums
+        average = moving.average and self._averaged(moving.average, moved)
+        return StepState(moved, opt_state, moving.step + 1, carry, average), sums
+
+    def keeping_frozen(self, old: ParamRepo, new: ParamRepo) -> ParamRepo:
+        """`new`, with the frozen parameters of `old`."""
+        return old.map(lambda id, value: value if id in self.frozen else new[id])
+
+    def shown_to_rule(self, params: ParamRepo) -> ParamRepo:
+        """Frozen infinities, such as a mask's, become 0, or they would spread through norms."""
+        return params.map(
+            lambda id, x: jnp.where(jnp.isfinite(x), x, 0) if id in self.frozen else x
+        )
 
     def row_tables(self) -> dict[str, str]:
         """Layer name to parameter id, for the embeddings that can be updated by rows."""
@@ -95,7 +120,7 @@ class Update:
         return tables
 
     def _gradients(
-        self, params: ParamRepo, data: Feedstock, carry: Carry, key: Array
+        self, params: ParamRepo, data: CheckedBatch, carry: Carry, key: Array
     ) -> tuple[Array, Sums, Carry, dict[str, Any]]:
         tables = self.row_tables()
         ids = {name: self._ids(name, data) for name in tables}
@@ -103,10 +128,9 @@ class Update:
         tables = {name: id for name, id in tables.items() if ids[name].size < len(params[id])}
         rows = {name: take_rows(params[id], ids[name]) for name, id in tables.items()}
         dense = {id: params[id] for id in params.keys() - self.frozen - set(tables.values())}
-        context = Context(self.tuning, key, key, clip_errors=self.clip_errors)
 
         def total(dense: dict[str, Array], rows: dict[str, Array]) -> Any:
-            return self.objective({**params, **dense}, data, carry, context, rows)
+            return self.objective({**params, **dense}, data, carry, self._context(key), rows)
 
         with self.tuning.products():
             gradient = jax.value_and_grad(total, argnums=(0, 1), has_aux=True)
@@ -115,13 +139,21 @@ class Update:
             gradients[id] = Rows.summed(ids[name], for_rows[name], len(params[id]))
         return value, sums, carry, gradients
 
-    def _ids(self, name: str, data: Feedstock) -> Array:
+    def _context(self, key: Array) -> Context:
+        return Context(self.tuning, key, key, clip_errors=self.clip_errors)
+
+    def _averaged(self, average: Average, params: ParamRepo) -> Average:
+        steps = average.steps + 1
+        mean = jax.tree.map(lambda old, new: old + (new - old) / steps, average.params, params)
+        return Average(self.keeping_frozen(params, mean), steps)
+
+    def _ids(self, name: str, data: CheckedBatch) -> Array:
         wiring = self.objective.wiring
         mask = mask_of(data.chunk, wiring.axes[name])
         ids = jnp.asarray(data.chunk.inputs[wiring.feeds[name][0].source.port])
         return zero_padding(mask, ids.reshape(mask.shape)).astype(jnp.int32)
 
-    def _counts(self, data: Feedstock) -> tuple[Array, Array]:
+    def _counts(self, data: CheckedBatch) -> tuple[Array, Array]:
         """Real frames, and sequences that start, on the axis of the first input."""
         first = self.objective.plan(self.tuning).inputs[0]
         axis = self.objective.wiring.axis(first)
@@ -141,9 +173,3 @@ def _added(value: Array, update: Any) -> Array:
     if isinstance(update, Rows):
         return update.added_to(value)
     return (value + update).astype(value.dtype)
-
-
-def _averaged(average: Average, params: ParamRepo) -> Average:
-    steps = average.steps + 1
-    mean = jax.tree.map(lambda old, new: old + (new - old) / steps, average.params, params)
-    return Average(mean, steps)
