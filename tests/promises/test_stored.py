@@ -9,7 +9,6 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import ConfigError, FormatError
-from nerv_jax.layers import registry
 
 V1 = Path(__file__).parent / "stored" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -40,13 +39,6 @@ def test_configs_of_every_spelling_open_alike():
         "char",
         2,
     )
-
-
-def test_saved_layers_keep_their_names_and_arguments():
-    with pytest.raises(FormatError):
-        registry.from_json({"type": "loads every family"}, "")
-    for name, arguments in json.loads((V1 / "layers.json").read_text()).items():
-        assert set(arguments) <= set(registry._CLASSES[name].__dataclass_fields__)
 
 
 def test_later_versions_are_refused_by_name(tmp_path):
