@@ -1,10 +1,12 @@
 """Programs written against a release keep working: public names and signatures only grow.
 
-Run this file as a module to record additions.
+Pinning is a choice: `python -m tests.promises.test_public_api Trainer.fit "nerv-jax eval"` pins
+those names with their arguments.
 """
 
 import dataclasses
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,14 +17,6 @@ import nerv_jax as nj
 from nerv_jax.cli.app import app
 
 PINNED = Path(__file__).with_name("public_api.txt")
-# Members that one part of the library offers another. The manual does not name them.
-FOR_THE_LIBRARY = {
-    *("tree_flatten", "tree_flatten_with_keys", "tree_unflatten", "wiring", "plan"),
-    *("contract", "logit_limit", "operand", "padded", "products", "unroll_for"),
-    *("after", "run", "scaled_specs", "param_ids", "excludes_other_outputs", "sign"),
-    *("groups", "names", "output_widths", "device_params", "encode_line", "to_json"),
-    *("rate_scale", "starts_averaging", "epochs_since_best", "position"),
-}
 
 
 def public_objects():
@@ -46,8 +40,7 @@ def members(cls):
         names |= {field.name for field in dataclasses.fields(cls)}
     if issubclass(cls, nj.layers.Layer) and not cls.__module__.endswith(".base"):
         names -= set(dir(nj.layers.SequenceLayer))  # the protocol is pinned once
-    shown = (n for n in names - FOR_THE_LIBRARY if not n.startswith("_") or n == "__call__")
-    return sorted(shown)
+    return sorted(name for name in names if not name.startswith("_") or name == "__call__")
 
 
 def argument_lines(name, function):
@@ -84,10 +77,17 @@ def api_lines():
                 yield f"nerv-jax {name} {spelling}" + " required" * option.required
 
 
-def test_the_public_surface_is_the_pinned_one():
+def owner(line):
+    """The function, class, member or command that a line speaks of."""
+    return re.match(r"(nerv-jax )?[\w.-]+", line)[0]
+
+
+def test_what_is_pinned_is_there_and_needs_no_new_argument():
     pinned, present = set(PINNED.read_text().splitlines()), set(api_lines())
     assert not pinned - present, "a released name or signature changed"
-    assert not present - pinned, "record additions: python -m tests.promises.test_public_api"
+    owners = set(map(owner, pinned))
+    required = {line for line in present if line.rstrip(")").endswith(" required")}
+    assert not {line for line in required - pinned if owner(line) in owners}
 
 
 def test_every_public_function_and_class_has_a_docstring():
@@ -108,5 +108,8 @@ def test_heavy_libraries_load_only_when_used():
 
 
 if __name__ == "__main__":
-    earlier = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("".join(line + "\n" for line in sorted({*earlier, *api_lines()})))
+    chosen = {line for line in api_lines() if owner(line) in sys.argv[1:]}
+    if unknown := set(sys.argv[1:]) - set(map(owner, chosen)):
+        sys.exit(f"These are no public names: {', '.join(sorted(unknown))}")
+    lines = sorted(chosen.union(PINNED.read_text().splitlines()))
+    PINNED.write_text("".join(line + "\n" for line in lines))
