@@ -86,8 +86,8 @@ def compiled(array, x, kind):
 
 def write_system(folder, minutes):
     """A usual nnet1 system: 40 bands, 11 spliced frames, 6 by 2048 units and 2000 classes."""
-    from nerv_jax.formats.features import write_features
     from nerv_jax.layers.splice import Splice
+    from nerv_jax.toolkits.speech.features import write_features
 
     transform = nj.sequential(
         splice=Splice(40, range(-5, 6)), shift=nj.layers.Bias(440), scale=nj.layers.Scale(440)

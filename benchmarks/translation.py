@@ -21,8 +21,8 @@ import jax
 import numpy as np
 
 import nerv_jax as nj
-from nerv_jax.decode.translator import Translator
-from nerv_jax.formats.translation.network import Architecture
+from nerv_jax.toolkits.translation.model.network import Architecture
+from nerv_jax.toolkits.translation.translator import Translator
 
 PYMARIAN = shutil.which(os.environ.get("NERV_JAX_PYMARIAN", "pymarian"))
 

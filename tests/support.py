@@ -6,6 +6,12 @@ import numpy as np
 
 import nerv_jax as nj
 
+L = nj.layers
+
+
+def chain(*layers):
+    return nj.sequential(**{f"layer{k}": layer for k, layer in enumerate(layers, start=1)})
+
 
 def assert_close(actual, expected, tolerance=1e-5):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)

@@ -66,7 +66,7 @@ def forward(
     check_choice("value of --use-gpu", use_gpu, ("yes", "no", "optional", "wait"))
     import jax
 
-    from nerv_jax.decode.forward import forward
+    from nerv_jax.toolkits.speech.forward import forward
 
     with jax.default_device("cpu" if use_gpu == "no" else None):
         forward(

@@ -57,7 +57,7 @@ def train(
 
     from nerv_jax.config.recipe import find_config
     from nerv_jax.config.views import TrainerConfig
-    from nerv_jax.train.frames import fine_tune
+    from nerv_jax.toolkits.speech.fine_tune import fine_tune
 
     _refuse({"unit": unit, "resume": resume}, "is for language models, not for --model")
     if labels is None:

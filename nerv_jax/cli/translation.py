@@ -38,9 +38,9 @@ def translate(
     batch_size: Annotated[int, Option(metavar="N", help="Sentences searched at once.")] = 32,
 ) -> None:
     """Translate with a dl4mt, Nematus, Amun or Marian RNN model."""
-    from nerv_jax.decode import moses
-    from nerv_jax.decode.translator import Translator
     from nerv_jax.files.text import read_lines
+    from nerv_jax.toolkits.translation import moses
+    from nerv_jax.toolkits.translation.translator import Translator
 
     translator = Translator([model, *(ensemble or [])], vocabs, weights=weight or None)
     options: dict[str, Any] = {
@@ -67,9 +67,9 @@ def translate(
 
 def score_pairs(model: Path, target: str, source: str, vocabs: tuple[Path, Path]) -> None:
     """Print the log-probability of each line of `target`, given that line of `source`."""
-    from nerv_jax.decode.translator import Translator
     from nerv_jax.errors import DataError, UsageError
     from nerv_jax.files.text import read_lines
+    from nerv_jax.toolkits.translation.translator import Translator
 
     if source == target == "-":
         raise UsageError("Only one side can come from stdin. Name a file for the other.")

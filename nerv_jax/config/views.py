@@ -9,6 +9,7 @@ from nerv_jax.config import overrides, spellings
 from nerv_jax.config.view import ConfigView, parse, view_of
 from nerv_jax.errors import ConfigError, MissingKeyError, nearest
 from nerv_jax.files.paths import PathLike
+from nerv_jax.toolkit_tables import config_builder
 
 if TYPE_CHECKING:
     import optax
@@ -67,9 +68,7 @@ class ModelConfig(ConfigView):
             return build_language_model(self.language_model, vocab_size)
         if self.has("graph"):
             return _build_graph(self.graph)
-        from nerv_jax.config.paddle.network import build_network
-
-        return build_network(self)
+        return config_builder("model_config.layers")(self)
 
 
 def _build_graph(graph: ConfigView) -> "Network":
@@ -107,12 +106,10 @@ class OptimizationConfig(ConfigView):
             from nerv_jax.config.recipe import build_optimizer
 
             return build_optimizer(self)
-        from nerv_jax.config.paddle.optimizer import build_paddle_optimizer
-
         root = view_of(self._root)
         if parameters is None:
             parameters = root.model_config.parameters if isinstance(root, TrainerConfig) else {}
-        return build_paddle_optimizer(self, parameters)
+        return config_builder("opt_config without a method")(self, parameters)
 
 
 class TrainerConfig(ConfigView):
@@ -139,9 +136,7 @@ class TrainerConfig(ConfigView):
         """
         spelling, content = spellings.read_source(path)
         if spelling == "script" and allow_script is True:
-            from nerv_jax.config.script.runner import run_script
-
-            return view_of(run_script(content, path, config_args or ""))
+            return view_of(config_builder("a config script")(content, path, config_args or ""))
         if config_args and spelling != "script":
             raise ConfigError(f"{path} is no script, so it takes no config_args. Leave them out.")
         return parse(spelling, content, cls._kind, str(path))

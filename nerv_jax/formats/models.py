@@ -1,14 +1,14 @@
 """Files that hold a network, and how the network follows the arrays from file to file."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from nerv_jax import toolkit_tables
 from nerv_jax.errors import FormatError, NervError, NervWarning
 from nerv_jax.files.paths import PathLike, os_errors
 from nerv_jax.formats import orbax, registry
@@ -17,10 +17,7 @@ from nerv_jax.formats.orbax.structure import Structure
 
 if TYPE_CHECKING:
     from nerv_jax.graph.model import Model
-
-# These hold bare arrays, but a translation model can be told from its ids.
-_TRANSLATION_FORMATS = ("npz", "marian")
-_TRANSLATION_IDS = {"ff_state_W", "decoder_ff_state_W"}
+    from nerv_jax.params.repo import ParamRepo
 
 
 @dataclass(frozen=True)
@@ -33,11 +30,35 @@ class Source:
     structure: Callable[[], Structure | None]
 
 
+@dataclass(frozen=True)
+class Family:
+    """Models that formats of bare arrays can hold, as their network follows from their ids.
+
+    Attributes:
+        signs: ids that only these models have.
+        records: ids of what is stored beside the weights, and changes as they train.
+        model_arrays: what to store of a model.
+        to_rebuild: for a target of bare arrays and its format, the source's structure if a copy
+            of its arrays would not be the same model.
+    """
+
+    formats: tuple[str, ...]
+    signs: frozenset[str]
+    records: frozenset[str]
+    read_model: Callable[[Path], "Model"]
+    model_arrays: Callable[["Model"], "ParamRepo"]
+    to_rebuild: Callable[[PathLike, str, Source], Structure | None]
+
+
+def families() -> list[Family]:
+    """Those of all toolkits."""
+    return [toolkit_tables.load(target) for target in toolkit_tables.FAMILIES]
+
+
 def read(path: Path, name: str) -> "Model":
     """The model in a file of the format `name`."""
     reader = registry.named(name).read_model
-    if name in _TRANSLATION_FORMATS:
-        reader = _translation().read_model
+    reader = reader or next((f.read_model for f in families() if name in f.formats), None)
     if reader is None:
         raise registry.no_network(path)
     with os_errors(path, "read"):
@@ -46,8 +67,8 @@ def read(path: Path, name: str) -> "Model":
 
 def write(path: PathLike, name: str, model: "Model", overwrite: bool) -> None:
     """Write `model` atomically in the format `name`."""
-    if name in _TRANSLATION_FORMATS and not _TRANSLATION_IDS.isdisjoint(model.params):
-        registry.write_arrays(path, name, Arrays.of(_translation().model_arrays(model)), overwrite)
+    if family := _family_of(name, model.params):
+        registry.write_arrays(path, name, Arrays.of(family.model_arrays(model)), overwrite)
         return
     writer = registry.named(name).write_model
     if writer is None:
@@ -102,32 +123,16 @@ def write_derived(
 
 
 def _to_rebuild(path: PathLike, name: str, source: Source) -> Structure | None:
-    """For a target of bare arrays: a translation model that lacks its file's other members."""
-    has_options_file = source.path.with_name(f"{source.path.name}.json").exists()
-    structure = source.structure() if source.format == "orbax" or has_options_file else None
-    if structure is None or "translation" not in structure.metadata:
-        return None
-    if not structure.beside_whole_file:
-        return structure if name in _TRANSLATION_FORMATS else None
-    if structure.metadata["translation"].get("rescaled"):
-        if name in _TRANSLATION_FORMATS:
+    for family in families():
+        if structure := family.to_rebuild(path, name, source):
             return structure
-        warnings.warn(
-            f"{path} gets the weights as stored, but {source.path} scales them when it runs. For "
-            "a file that needs no options beside it, use save_model(target, load_model(source)).",
-            NervWarning,
-            stacklevel=4,
-        )
     return None
 
 
 def _structure(path: Path, name: str, arrays: Arrays) -> Structure | None:
     if name == "orbax":
         return orbax.read_structure(path)
-    if name in _TRANSLATION_FORMATS:
-        if _TRANSLATION_IDS.isdisjoint(arrays.entries):
-            return None
-    elif registry.named(name).read_model is None:
+    if registry.named(name).read_model is None and not _family_of(name, arrays.entries):
         return None
     try:
         model = read(path, name)
@@ -137,5 +142,5 @@ def _structure(path: Path, name: str, arrays: Arrays) -> Structure | None:
     return Structure.of(model, beside=arrays)
 
 
-def _translation() -> Any:
-    return import_module("nerv_jax.formats.translation")
+def _family_of(name: str, ids: Iterable[str]) -> Family | None:
+    return next((f for f in families() if name in f.formats and not f.signs.isdisjoint(ids)), None)

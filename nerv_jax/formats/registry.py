@@ -1,6 +1,7 @@
 """Which module reads and writes which file.
 
-A format is a module that exposes a `Format`, and one line in `_LINES`. Its functions are plain:
+A format is a module that exposes a `Format`, and one line in `_FORMATS` or, for a toolkit's, in
+`toolkit_tables.FORMATS`. Its functions are plain:
 
 - `recognise(path, head)` says whether the file or folder is of this kind. `head` is the first
   4096 bytes of a file, and empty for a folder. It never raises, and it says yes to a damaged
@@ -11,21 +12,21 @@ A format is a module that exposes a `Format`, and one line in `_LINES`. Its func
 - Writers get an unused path and make the file or folder there. The caller renames it into
   place, and sees to `overwrite` and to system errors. What the format cannot hold is refused
   with a `FormatError`, to which the caller adds the target's name.
-- What a format needs to write a model back goes in `model.metadata[<family>]`, as JSON data:
-  "tnet", "kaldi", "paddle", "translation".
+- What a format needs to write a model back goes in `model.metadata[<its name>]`, as JSON data.
 """
 
 import difflib
+import pkgutil
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nerv_jax import toolkit_tables
 from nerv_jax.errors import FormatError, TargetExistsError, UsageError, check_choice
 from nerv_jax.files.atomic import atomic_target, recover
 from nerv_jax.files.paths import PathLike, existing, os_errors
@@ -44,30 +45,19 @@ class Format:
     write_arrays: Callable[[Path, Arrays], None] | None = None
     read_model: Callable[[Path], "Model"] | None = None
     write_model: Callable[[Path, "Model"], None] | None = None
+    replaces_folders: bool = False  # `overwrite` may replace a folder that it recognises
 
 
-class _Line(NamedTuple):
-    module: str
-    suffixes: tuple[str, ...] = ()
-    attribute: str = "FORMAT"
-
-
-# Recognition goes down this list, so formats with a sure sign and a light import come first.
-_LINES = {
-    "torch": _Line("torch", (".pt", ".pth")),
-    "npz": _Line("npz", (".npz",)),
-    "safetensors": _Line("safetensors", (".safetensors",)),
-    "nerv": _Line("nerv", (".nerv",)),
-    "marian": _Line("marian", (".bin",)),
-    "msgpack": _Line("msgpack", (".msgpack",)),
-    "orbax": _Line("orbax", (".orbax",)),
-    "run": _Line("run_folder"),
-    "kaldi": _Line("kaldi", (".nnet", ".kaldi")),
-    "kaldi-text": _Line("kaldi", (), "FORMAT_TEXT"),
-    "tnet": _Line("tnet", (".tnet",)),
-    "paddle": _Line("paddle"),
-    "paddle-tar": _Line("paddle", (".tar", ".tar.gz", ".tgz"), "FORMAT_TAR"),
-    "paddle-merged": _Line("paddle", (".paddle",), "FORMAT_MERGED"),
+# A `Format` and its suffixes. Recognition goes down this list, so formats with a sure sign and a
+# light import come first.
+_FORMATS = {
+    "torch": ("torch:FORMAT", ".pt", ".pth"),
+    "npz": ("npz:FORMAT", ".npz"),
+    "safetensors": ("safetensors:FORMAT", ".safetensors"),
+    "msgpack": ("msgpack:FORMAT", ".msgpack"),
+    "orbax": ("orbax:FORMAT", ".orbax"),
+    "run": ("run_folder:FORMAT",),
+    **toolkit_tables.FORMATS,
 }
 # Whoever types one of these does not expect an Orbax folder.
 _FOREIGN_SUFFIXES = {".gz", ".h5", ".json", ".keras", ".npy", ".onnx", ".pkl", ".txt", ".zip"}
@@ -85,9 +75,11 @@ _HEAD_BYTES = 4096
 
 def named(name: str) -> Format:
     """The format called `name`; its module is imported now."""
-    check_choice("format", name, _LINES)
-    line = _LINES[name]
-    return getattr(import_module(f"nerv_jax.formats.{line.module}"), line.attribute)
+    check_choice("format", name, _FORMATS)
+    target = _FORMATS[name][0]
+    if name in toolkit_tables.FORMATS:
+        return toolkit_tables.load(target)
+    return pkgutil.resolve_name(f"nerv_jax.formats.{target}")
 
 
 def identify(path: PathLike) -> tuple[Path, str]:
@@ -105,7 +97,7 @@ def identify(path: PathLike) -> tuple[Path, str]:
             raise FormatError(f"{found} is {what}.")
     raise FormatError(
         f"{found}: its content is in no format that is known here. If it was cut short or "
-        f"damaged, copy it again. The formats are {', '.join(_LINES)}."
+        f"damaged, copy it again. The formats are {', '.join(_FORMATS)}."
     )
 
 
@@ -135,15 +127,15 @@ def open_arrays(path: PathLike) -> Iterator[Arrays]:
 def name_for_target(path: PathLike, format: str | None, metadata: Container[str] = ()) -> str:
     """The format to write: `format`, else the one that the suffix names, else Orbax.
 
-    `.nnet` is Kaldi's, unless the `metadata` of the model shows that it came from TNet.
+    A suffix that formats share is the first one's, unless the model's `metadata` names another.
     """
     if format is not None:
-        check_choice("format", format, _LINES)
+        check_choice("format", format, _FORMATS)
         return format
     file_name, suffix = Path(path).name.lower(), Path(path).suffix.lower()
-    if suffix == ".nnet" and "tnet" in metadata:
-        return "tnet"
-    suffixes = {suffix: name for name, line in _LINES.items() for suffix in line.suffixes}
+    suffixes: dict[str, str] = {}
+    for name, (_, *own) in _FORMATS.items():
+        suffixes |= {known: name for known in own if known not in suffixes or name in metadata}
     for known, name in suffixes.items():
         if file_name.endswith(known):
             return name
@@ -187,7 +179,9 @@ def new_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
 
 def _is_checkpoint(folder: Path) -> bool:
     name = _recognised(folder)
-    return name == "paddle" or (name == "orbax" and (folder / "_METADATA").is_file())
+    if name == "orbax":  # which also recognises a folder of several checkpoints
+        return (folder / "_METADATA").is_file()
+    return name is not None and named(name).replaces_folders
 
 
 def _head(path: Path) -> bytes:
@@ -201,7 +195,7 @@ def _head(path: Path) -> bytes:
 
 def _recognised(path: Path) -> str | None:
     head = _head(path)
-    return next((name for name in _LINES if named(name).recognise(path, head)), None)
+    return next((name for name in _FORMATS if named(name).recognise(path, head)), None)
 
 
 def no_network(path: Path) -> FormatError:

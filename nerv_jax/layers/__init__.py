@@ -1,5 +1,8 @@
 """Layers, and the protocol for writing new ones."""
 
+from typing import Any
+
+from nerv_jax import toolkit_tables
 from nerv_jax.layers.activations import (
     GELU,
     ClipErrors,
@@ -64,3 +67,14 @@ __all__ = [
     "Whole",
     "register",
 ]
+__all__ += list(toolkit_tables.PUBLIC_LAYERS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in toolkit_tables.PUBLIC_LAYERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return toolkit_tables.load(f"{toolkit_tables.PUBLIC_LAYERS[name]}:{name}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

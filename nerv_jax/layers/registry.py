@@ -1,14 +1,13 @@
 """Layers as JSON: a registered name and the dataclass's arguments."""
 
 import dataclasses
-import pkgutil
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from nerv_jax import toolkit_tables
 from nerv_jax.errors import FormatError, NervError, UsageError, nearest
 
 _Class = TypeVar("_Class", bound=type)
@@ -84,10 +83,11 @@ def from_json(data: Any, where: str) -> Any:
 
 def _find(name: str, where: str) -> Any:
     if name not in _CLASSES:
-        for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-            import_module(f"{__package__}.{module.name}")
         for composite in _COMPOSITES:
             import_module(composite)
+    if name not in _CLASSES:
+        for module in toolkit_tables.LAYER_MODULES:
+            toolkit_tables.load(module)
     if name not in _CLASSES:
         raise FormatError(
             f"Layer {where!r} has the unknown type {name!r}.{nearest(name, _CLASSES)} "

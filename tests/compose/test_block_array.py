@@ -13,8 +13,15 @@ import nerv_jax as nj
 from nerv_jax.compose import block_array
 from nerv_jax.errors import UsageError, WiringError
 from nerv_jax.layers.splice import Splice
-from tests.speech import L, chain
-from tests.support import assert_close, normal, outputs_and_gradients, random_flags, random_params
+from tests.support import (
+    L,
+    assert_close,
+    chain,
+    normal,
+    outputs_and_gradients,
+    random_flags,
+    random_params,
+)
 
 MLP = chain(L.Affine(2, 3), L.Tanh())
 RECURRENT = chain(L.RNN(1, 2), L.Affine(2, 1))

@@ -7,7 +7,7 @@ import pytest
 import nerv_jax as nj
 from nerv_jax import layers
 from nerv_jax.errors import DataError, DivergedError, MissingKeyError, UsageError
-from nerv_jax.layers.nerv import NervSoftmaxCE
+from nerv_jax.toolkits.nerv.layers import NervSoftmaxCE
 from tests.support import assert_close, normal, random_params
 
 KEY = jax.random.key(0)

@@ -19,9 +19,6 @@ from nerv_jax.params.dtypes import is_float
 if TYPE_CHECKING:
     from nerv_jax.params.repo import ParamRepo
 
-# What dl4mt, Nematus and Marian store beside the weights. It changes, and grows, as they train.
-_RECORDS = {"history_errs", "uidx", "special:model.yml"}
-
 
 @overload
 def average(sources: Iterable[Checkpoint], *, progress: bool = True) -> "ParamRepo": ...
@@ -71,12 +68,12 @@ def average(
 
 def _check_alike(name: str, part: Arrays, last_name: str, last: Arrays) -> None:
     problem = f"Cannot average {name} with {last_name}"
-    if unshared := sorted((set(part.entries) ^ set(last.entries)) - _RECORDS):
+    if unshared := sorted((set(part.entries) ^ set(last.entries)) - _records()):
         raise ParamError(
             f"{problem}: only one has {listing(unshared)}. Average checkpoints of one model, or "
             "drop these with convert's exclude= (--exclude)."
         )
-    for id in sorted(set(last.entries) - _RECORDS):
+    for id in sorted(set(last.entries) - _records()):
         a, b = part.entries[id], last.entries[id]
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             raise ParamError(
@@ -88,7 +85,7 @@ def _check_alike(name: str, part: Arrays, last_name: str, last: Arrays) -> None:
 def _mean(parts: list[Arrays], id: str) -> np.ndarray:
     dtype = parts[-1].entries[id].dtype
     readers = [partial(_read_one, part, id) for part in parts]
-    if id in _RECORDS:
+    if id in _records():
         return readers[-1]()
     if is_float(dtype) or dtype.kind == "c":
         return mean_of(readers, dtype)
@@ -97,6 +94,10 @@ def _mean(parts: list[Arrays], id: str) -> np.ndarray:
         message = f"{id!r} holds {dtype}, which is not averaged; the last checkpoint's is kept."
         warnings.warn(message, NervWarning, stacklevel=2)
     return value
+
+
+def _records() -> set[str]:
+    return {id for family in models.families() for id in family.records}
 
 
 def _read_one(arrays: Arrays, id: str) -> np.ndarray:

@@ -1,7 +1,0 @@
-"""Speech features and frame labels: HTK files, Kaldi archives, script files and MLF."""
-
-from nerv_jax.formats.features.labels import read_labels
-from nerv_jax.formats.features.reading import read_features
-from nerv_jax.formats.features.writing import write_features
-
-__all__ = ["read_features", "read_labels", "write_features"]

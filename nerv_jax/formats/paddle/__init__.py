@@ -1,8 +1,0 @@
-"""PaddlePaddle v1: pass directories, v2 tars and merged models."""
-
-from nerv_jax.formats.paddle.archive import FORMAT_TAR
-from nerv_jax.formats.paddle.directory import FORMAT
-from nerv_jax.formats.paddle.merged import FORMAT_MERGED
-from nerv_jax.formats.paddle.pairing import paddle_model
-
-__all__ = ["FORMAT", "FORMAT_MERGED", "FORMAT_TAR", "paddle_model"]

@@ -1,0 +1,78 @@
+"""All that the engine knows of `toolkits/`: names, which are imported when first needed.
+
+A target is `module` or `module:attribute`, below `nerv_jax.toolkits`. To remove a toolkit, delete
+its folder and its lines here, in `__init__.pyi` and in the table of commands in `cli/app.py`.
+"""
+
+import pkgutil
+from typing import Any
+
+from nerv_jax.errors import UsageError
+
+# Modules that register layers; a saved network may need any of them.
+LAYER_MODULES = [
+    "nerv.layers",
+    "paddle.layers",
+    "speech.layers",
+    "translation.layers",
+]
+
+# The classes that `nj.layers` offers beside its own.
+PUBLIC_LAYERS = {
+    "BlockDiagonal": "speech.layers.tnet",
+    "BlockSoftmax": "speech.layers.tnet",
+    "Copy": "speech.layers.tnet",
+    "Log": "speech.layers.tnet",
+    "Rbm": "speech.layers.tnet",
+    "SharedAffine": "speech.layers.tnet",
+    "SparseAffine": "speech.layers.tnet",
+    "Transpose": "speech.layers.tnet",
+    "BandConvolution": "speech.layers.kaldi",
+    "BandPooling": "speech.layers.kaldi",
+    "FramePooling": "speech.layers.kaldi",
+    "HiddenSoftmax": "speech.layers.kaldi",
+    "KlHmm": "speech.layers.kaldi",
+    "LengthNorm": "speech.layers.kaldi",
+    "ParametricReLU": "speech.layers.kaldi",
+    "ClippedLSTM": "speech.layers.kaldi_sequences",
+    "MultiBasis": "speech.layers.kaldi_sequences",
+    "UtteranceMean": "speech.layers.kaldi_sequences",
+    "UtteranceSummary": "speech.layers.kaldi_sequences",
+}
+
+# A `Format` and its suffixes; see `formats/registry.py`. Files are recognised in this order.
+FORMATS = {
+    "nerv": ("nerv.chunk_files:FORMAT", ".nerv"),
+    "marian": ("translation.marian:FORMAT", ".bin"),
+    "kaldi": ("speech.kaldi:FORMAT", ".nnet", ".kaldi"),
+    "kaldi-text": ("speech.kaldi:FORMAT_TEXT",),
+    "tnet": ("speech.tnet:FORMAT", ".nnet", ".tnet"),
+    "paddle": ("paddle.formats:FORMAT",),
+    "paddle-tar": ("paddle.formats:FORMAT_TAR", ".tar", ".tar.gz", ".tgz"),
+    "paddle-merged": ("paddle.formats:FORMAT_MERGED", ".paddle"),
+}
+
+# Models that are stored as bare arrays; see `Family` in `formats/models.py`.
+FAMILIES = [
+    "translation.model.family:FAMILY",
+]
+
+# What builds the parts of a config that are a toolkit's own.
+CONFIG_BUILDERS = {
+    "model_config.layers": "paddle.build.network:build_network",
+    "opt_config without a method": "paddle.build.optimizer:build_paddle_optimizer",
+    "a config script": "paddle.script.runner:run_script",
+}
+
+
+def load(target: str) -> Any:
+    """The module or attribute that a line of these tables names."""
+    module, _, attribute = target.partition(":")
+    return pkgutil.resolve_name(f"nerv_jax.toolkits.{module}:{attribute}")
+
+
+def config_builder(part: str) -> Any:
+    """The function that builds `part` of a config."""
+    if part not in CONFIG_BUILDERS:
+        raise UsageError(f"This copy of nerv_jax lacks the toolkit that reads {part}.")
+    return load(CONFIG_BUILDERS[part])

@@ -1,0 +1,1 @@
+"""NERV: its chunk files, its layer tables and its form of batches."""

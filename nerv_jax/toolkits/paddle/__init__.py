@@ -1,0 +1,1 @@
+"""PaddlePaddle v1: its layers, config scripts, optimisers and model files."""

@@ -1,0 +1,98 @@
+"""A Paddle ModelConfig as a `Network` whose parameter ids are Paddle's names."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from nerv_jax.toolkits.paddle.build.levels import Levels
+from nerv_jax.toolkits.paddle.build.lowering import Lowering
+from nerv_jax.toolkits.paddle.build.shapes import parameter_shapes
+from nerv_jax.toolkits.paddle.build.survey import ROOT, Survey, reachable
+from nerv_jax.errors import ConfigError, NervWarning, WiringError, listing
+from nerv_jax.graph.network import Network
+from nerv_jax.graph.wiring import same_shape
+from nerv_jax.layers.base import Layer
+from nerv_jax.toolkits.paddle.layers.costs import COSTS
+from nerv_jax.toolkits.paddle.layers.frames import PaddleParameters
+
+
+def build_network(model: Any) -> Network:
+    """The network of `model`.
+
+    Its inputs are `input_layer_names`, and its outputs `output_layer_names` and then any other
+    costs, since Paddle trains on those too.
+    """
+    survey = Survey(model)
+    levels = Levels(survey)
+    sources = {name: survey.sources(name) for name in survey.layers}
+    needed = reachable(model.output_layer_names or survey.layers, sources)
+    data = [name for name, kind in survey.types.items() if kind == "data"]
+    inputs = list(dict.fromkeys([*model.input_layer_names, *(n for n in data if n in needed)]))
+    readers: dict[str, list[str]] = {name: [] for name in survey.layers}
+    for name in survey.layers:
+        for source in sources[name]:
+            readers[source].append(name)
+    unfed = reachable(set(data) - set(inputs), readers)
+
+    lowering = Lowering(survey, levels)
+    for name in inputs:
+        lowering.add_input(name)
+    outputs = list(model.output_layer_names)
+    for name, scope in survey.scopes.items():
+        is_step = scope != ROOT and survey.scopes[scope] == ROOT and levels.is_row(name)
+        if (scope == ROOT or is_step) and name not in unfed and name not in survey.groups:
+            lowering.source(name)
+            if survey.types[name] in (*COSTS, "crf") and not _is_listed(name, outputs, survey):
+                outputs.append(name)
+    if not outputs:
+        raise ConfigError("The model has no output_layer_names and no cost. Name its outputs.")
+    ports = [lowering.source(name) for name in outputs]
+    lowering.close_cycles()
+    holder = "parameters"
+    while holder in lowering.layers:
+        holder += "'"
+    try:
+        return lowering.network(ports, {holder: _parameters(model, lowering.layers)})
+    except WiringError as error:
+        raise ConfigError(f"The model's layers do not fit together. {error}") from None
+
+
+def _is_listed(name: str, outputs: list[str], survey: Survey) -> bool:
+    return any(name in (output, survey.links.get(output)) for output in outputs)
+
+
+def _parameters(model: Any, layers: Mapping[str, Layer]) -> PaddleParameters:
+    configs, shapes = model.parameters, parameter_shapes(model)
+    for name, layer in layers.items():
+        for slot, id in layer.param_ids(name).items():
+            shape = layer.param_specs()[slot].shape
+            if id not in configs:
+                raise ConfigError(f"The layer {name!r} needs {id!r}, which is not in parameters.")
+            if math.prod(shape) != math.prod(shapes[id]):
+                raise ConfigError(
+                    f"The parameter {id!r} has size {configs[id].size}, but the layer {name!r} "
+                    f"needs {math.prod(shape)}, as {list(shape)}."
+                )
+            shapes[id] = shapes[id] if same_shape(shape, shapes[id]) else shape
+    if sparse := [
+        id for id, config in configs.items() if config.is_sparse and not config.is_static
+    ]:
+        warnings.warn(
+            f"The sparse parameters {listing(sparse)} are dense here: training fills their zeros.",
+            NervWarning,
+            stacklevel=4,
+        )
+    return PaddleParameters(
+        [
+            (
+                id,
+                shapes[id],
+                c.initial_mean,
+                c.initial_std,
+                c.initial_strategy == 1,
+                not c.is_static,
+            )
+            for id, c in configs.items()
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Paddle v1's update methods, learning-rate schedules and model averaging."""

@@ -1,0 +1,279 @@
+"""The helpers for plain layers and pooling. Names and defaults are Paddle's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nerv_jax.toolkits.paddle.script.attributes import (
+    ExtraLayerAttribute,
+    MaxPooling,
+    activation_name,
+    bias_settings,
+    weight_settings,
+)
+from nerv_jax.toolkits.paddle.script.draft import (
+    CURRENT,
+    LayerOutput,
+    Table,
+    given,
+    listed,
+    require,
+    warn_of_old_default,
+)
+
+Name = str | None
+
+
+def make_layer(
+    name: str,
+    type: str,
+    inputs: Sequence[LayerOutput],
+    size: int | None,
+    *,
+    act: str = "",
+    weights: Sequence[tuple[Sequence[int], Table] | None] = (),
+    bias: Table | None = None,
+    bias_width: int | None = None,
+    input_fields: Sequence[Table] = (),
+    layer_attr: Any = None,
+    **fields: Any,
+) -> LayerOutput:
+    """Add a layer, then the `weights` (dims and settings) of its inputs, then its bias."""
+    draft = CURRENT.get()
+    owner = draft.full_name(name)
+    links = [{"input_layer_name": draft.resolve(layer)} for layer in inputs]
+    for link, extra in zip(links, input_fields, strict=False):
+        link |= extra
+    for index, weight in enumerate(weights):
+        if weight:
+            links[index]["input_parameter_name"] = draft.add_parameter(
+                f"_{owner}.w{index}", *weight
+            )
+    if bias is not None:
+        dims = [1, bias_width or size or 0]
+        fields["bias_parameter_name"] = draft.add_parameter(f"_{owner}.wbias", dims, bias)
+    require(
+        layer_attr is None or isinstance(layer_attr, ExtraLayerAttribute),
+        f"A layer_attr must be an ExtraAttr(...), not {layer_attr!r}.",
+    )
+    fields |= layer_attr.fields if layer_attr else {}
+    draft.add_layer(name, given(type=type, size=size, active_type=act, inputs=links, **fields))
+    return LayerOutput(name, size or 1, type, list(inputs), act)
+
+
+def named(name: Name, prefix: str) -> str:
+    """`name`, or else the next automatic name with `prefix`."""
+    return CURRENT.get().name(name, prefix)
+
+
+def size_of(layer: Any) -> int:
+    """The width of a layer that is read here."""
+    CURRENT.get().resolve(layer)
+    return layer.size
+
+
+def image_fields(layer: LayerOutput) -> Table:
+    """The picture shape that `addto` and `concat` copy from their first input."""
+    draft = CURRENT.get()
+    config = draft.layers[draft.resolve(layer)]
+    return {key: config.get(key, int(key == "depth")) for key in ("height", "width", "depth")}
+
+
+def data_layer(
+    name: str,
+    size: int,
+    depth: int | None = None,
+    height: int | None = None,
+    width: int | None = None,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """An input: `size` numbers, or an id below `size`."""
+    shape: Table = {"height": height, "width": width} if height and width else {}
+    return make_layer(
+        named(name, "data_layer"), "data", [], size, layer_attr=layer_attr, depth=depth, **shape
+    )
+
+
+def fc_layer(
+    input: Any,
+    size: int,
+    act: Any = None,
+    name: Name = None,
+    param_attr: Any = None,
+    bias_attr: Any = None,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """`act(sum of input @ weight + bias)`, by default with tanh."""
+    inputs = listed(input)
+    attrs = param_attr if isinstance(param_attr, list | tuple) else [param_attr] * len(inputs)
+    require(len(attrs) == len(inputs), "fc_layer needs one param_attr for each input.")
+    weights = [([size_of(x), size], weight_settings(a)) for x, a in zip(inputs, attrs, strict=True)]
+    return make_layer(
+        named(name, "fc_layer"),
+        "fc",
+        inputs,
+        size,
+        act=activation_name(act, "tanh"),
+        weights=weights,
+        bias=bias_settings(bias_attr, by_default=True),
+        layer_attr=layer_attr,
+    )
+
+
+def addto_layer(
+    input: Any, act: Any = None, name: Name = None, bias_attr: Any = None, layer_attr: Any = None
+) -> LayerOutput:
+    """The sum of the inputs."""
+    inputs = listed(input)
+    sizes = [size_of(layer) for layer in inputs]
+    require(len(set(sizes)) == 1, f"addto_layer needs inputs of one size, not {sizes}.")
+    return make_layer(
+        named(name, "addto"),
+        "addto",
+        inputs,
+        sizes[0],
+        act=activation_name(act),
+        bias=bias_settings(bias_attr, by_default=False),
+        layer_attr=layer_attr,
+        **image_fields(inputs[0]),
+    )
+
+
+def dropout_layer(input: LayerOutput, dropout_rate: float, name: Name = None) -> LayerOutput:
+    """Dropout."""
+    attr = ExtraLayerAttribute(drop_rate=dropout_rate)
+    return addto_layer(input, name=named(name, "dropout"), layer_attr=attr)
+
+
+def pooling_layer(
+    input: LayerOutput,
+    pooling_type: Any = None,
+    name: Name = None,
+    bias_attr: Any = None,
+    agg_level: str = "non-seq",
+    stride: int = -1,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """The maximum (by default), mean or sum over each sequence."""
+    pooling = pooling_type or MaxPooling()
+    return make_layer(
+        named(name, "seq_pooling"),
+        pooling.type,
+        [input],
+        size_of(input),
+        bias=bias_settings(bias_attr, by_default=False),
+        trans_type=agg_level,
+        seq_pool_stride=stride,
+        layer_attr=layer_attr,
+        **pooling.fields,
+    )
+
+
+def last_seq(
+    input: LayerOutput,
+    name: Name = None,
+    agg_level: str = "non-seq",
+    stride: int = -1,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """The last step of each sequence."""
+    return make_layer(
+        named(name, "last_seq"),
+        "seqlastins",
+        [input],
+        size_of(input),
+        trans_type=agg_level,
+        seq_pool_stride=stride,
+        layer_attr=layer_attr,
+    )
+
+
+def first_seq(
+    input: LayerOutput,
+    name: Name = None,
+    agg_level: str = "non-seq",
+    stride: int = -1,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """The first step of each sequence."""
+    return make_layer(
+        named(name, "first_seq"),
+        "seqlastins",
+        [input],
+        size_of(input),
+        trans_type=agg_level,
+        seq_pool_stride=stride,
+        select_first=True,
+        layer_attr=layer_attr,
+    )
+
+
+def expand_layer(
+    input: LayerOutput,
+    expand_as: LayerOutput,
+    name: Name = None,
+    bias_attr: Any = False,
+    expand_level: str = "non-seq",
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """Each row of `input`, repeated over a sequence of `expand_as`."""
+    return make_layer(
+        named(name, "expand_layer"),
+        "expand",
+        [input, expand_as],
+        size_of(input),
+        bias=bias_settings(bias_attr, by_default=False),
+        trans_type=expand_level,
+        layer_attr=layer_attr,
+    )
+
+
+def scaling_layer(
+    input: LayerOutput, weight: LayerOutput, name: Name = None, layer_attr: Any = None
+) -> LayerOutput:
+    """Each row of `input` times the one number in that row of `weight`."""
+    require(size_of(weight) == 1, "The weight of a scaling_layer must have size 1.")
+    name = named(name, "scaling_layer")
+    return make_layer(name, "scaling", [weight, input], size_of(input), layer_attr=layer_attr)
+
+
+def slope_intercept_layer(
+    input: LayerOutput,
+    name: Name = None,
+    slope: float = 1.0,
+    intercept: float = 0.0,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """`slope * input + intercept`."""
+    return make_layer(
+        named(name, "slope_intercept_layer"),
+        "slope_intercept",
+        [input],
+        size_of(input),
+        slope=slope,
+        intercept=intercept,
+        layer_attr=layer_attr,
+    )
+
+
+def cos_sim(
+    a: LayerOutput,
+    b: LayerOutput,
+    scale: float | None = None,
+    size: int = 1,
+    name: Name = None,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """`scale` times the cosine of two rows."""
+    require(size == 1, "cos_sim is supported with size=1 only.")
+    require(size_of(a) == size_of(b), "cos_sim needs two inputs of one size.")
+    if scale is None:
+        warn_of_old_default("cos_sim", "scale", "5", "1")
+        scale = 1
+    name = named(name, "cos_sim")
+    return make_layer(name, "cos", [a, b], 1, cos_scale=scale, layer_attr=layer_attr)
+
+
+def maxid_layer(input: LayerOutput, name: Name = None, layer_attr: Any = None) -> LayerOutput:
+    """The index of each row's largest value."""
+    name = named(name, "maxid_layer")
+    return make_layer(name, "maxid", [input], size_of(input), layer_attr=layer_attr)

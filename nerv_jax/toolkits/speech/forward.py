@@ -1,0 +1,142 @@
+"""Features through a model, as Kaldi's `nnet-forward` and TNet's `TFeaCat` do it."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nerv_jax.errors import DataError, NervWarning, UsageError, check_count
+from nerv_jax.files.paths import PathLike, existing, os_errors
+from nerv_jax.graph.model import Model
+from nerv_jax.layers import Softmax
+from nerv_jax.progress import progress_bar
+from nerv_jax.toolkits.speech import models, streaming
+from nerv_jax.toolkits.speech.features import reading
+from nerv_jax.toolkits.speech.features.streams import Utterance
+from nerv_jax.toolkits.speech.features.writing import write_utterances
+from nerv_jax.toolkits.speech.kaldi import items
+from nerv_jax.toolkits.speech.layers.tnet import BlockSoftmax
+
+_FLOOR = 1e-20
+_DISABLING_LOG_PRIOR = np.sqrt(np.finfo(np.float32).max)
+_OUTPUT_FORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "no_softmax": lambda y: y,
+    "apply_log": lambda y: np.log(y + np.float32(_FLOOR)),
+    "log_posterior": np.log,
+    "gmm_bypass": lambda y: np.sqrt(-2 * np.log(y)),
+}
+
+
+def forward(
+    model: Model | PathLike,
+    features: reading.Features,
+    out: PathLike | None = None,
+    *,
+    feature_transform: Model | PathLike | None = None,
+    no_softmax: bool = False,
+    apply_log: bool = False,
+    class_frame_counts: PathLike | Sequence[float] | None = None,
+    prior_scale: float = 1.0,
+    prior_floor: float = 1e-10,
+    start_frm_ext: int = 0,
+    end_frm_ext: int = 0,
+    log_posterior: bool = False,
+    gmm_bypass: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Iterator[tuple[str, np.ndarray]] | None:
+    """Run each utterance, and write the outputs to `out`; without `out`, iterate over them.
+
+    Outputs are `(key, [time, dim])`, in order. Memory does not grow with their number.
+
+    Args:
+        features: what `read_features` takes, or arrays `[time, dim]` by key.
+        out: what `write_features` takes.
+        feature_transform: a network to apply first.
+        no_softmax: leave out a final softmax.
+        apply_log: give `ln(y + 1e-20)`.
+        class_frame_counts: a Kaldi vector, or its numbers. `prior_scale` times the log of each
+            class's share is subtracted, and a class whose share is below `prior_floor` is disabled.
+        start_frm_ext: frames of context to add before each utterance and drop from its output;
+            `end_frm_ext` adds them after it. A range of an HTK file gets its real neighbours.
+        log_posterior: give `ln y`.
+        gmm_bypass: give `sqrt(-2 ln y)`.
+    """
+    asked = (no_softmax, apply_log, log_posterior, gmm_bypass)
+    forms = [name for name, is_asked in zip(_OUTPUT_FORMS, asked, strict=True) if is_asked]
+    if len(forms) > 1:
+        flags = " and ".join("--" + name.replace("_", "-") for name in forms)
+        raise UsageError(f"{' and '.join(forms)} ({flags}) exclude each other. Choose one.")
+    check_count("start_frm_ext", start_frm_ext, least=0)
+    check_count("end_frm_ext", end_frm_ext, least=0)
+    main = models.as_model(model)
+    transform = models.as_transform(feature_transform, main)
+    port = models.output_port(main.network)
+    last, before_last = models.source_of(main.network, port)
+    has_softmax = isinstance(last, Softmax | BlockSoftmax)
+    if no_softmax and not has_softmax:
+        _warn("The model does not end in a softmax, so no_softmax removes nothing.")
+    priors = None
+    if class_frame_counts is not None:
+        width = models.width_at(main.network, port)
+        priors = np.float32(prior_scale) * _log_priors(class_frame_counts, width, prior_floor)
+        if has_softmax and not forms:
+            _warn("Log priors are subtracted from probabilities. Give no_softmax or apply_log.")
+
+    def finished(one: Utterance, y: np.ndarray) -> Utterance:
+        y = y[start_frm_ext : len(y) - end_frm_ext]
+        _check(np.isfinite(y), one.key, "The model gives NaN or infinity", "Check its features.")
+        if forms and not no_softmax:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                y = _OUTPUT_FORMS[forms[0]](y)
+            _check(~np.isnan(y), one.key, "The output is no probability", f"Leave out {forms[0]}.")
+        return one._replace(frames=y if priors is None else y - priors)
+
+    def outputs() -> Iterator[Utterance]:
+        given = reading.read_utterances(features, (start_frm_ext, end_frm_ext))
+        fitting = models.fitting(given, reading.name_of(features), main, transform)
+        stream = models.transformed(transform, ((one, one.frames) for one in fitting))
+        results = streaming.run(main, stream, before_last if no_softmax and has_softmax else port)
+        with progress_bar("forward", None, unit=" frames", show=progress, delay=2.0) as bar:
+            one = None
+            for one, y in results:
+                yield finished(one, y)
+                bar.update(len(y))
+        if one is None:
+            raise DataError(f"{reading.name_of(features)}: there are no utterances.")
+
+    if out is None:
+        return ((one.key, one.frames) for one in outputs())
+    write_utterances(out, outputs(), overwrite=overwrite)
+    return None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, NervWarning, stacklevel=3)
+
+
+def _check(good: np.ndarray, key: str, fault: str, repair: str) -> None:
+    if not good.all():
+        raise DataError(f"{fault} in frame {np.argmin(good.all(axis=1))} of {key!r}. {repair}")
+
+
+def _log_priors(source: Any, classes: int | None, floor: float) -> np.ndarray:
+    is_file = isinstance(source, str | os.PathLike)
+    name = str(source) if is_file else "class_frame_counts"
+    counts = np.asarray(_read_counts(source) if is_file else source, np.float64).ravel()
+    if classes not in (None, len(counts)):
+        raise DataError(
+            f"{name} has {len(counts)} counts, but the model has {classes} outputs. Use the "
+            "counts that it was trained with."
+        )
+    if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
+        raise DataError(f"{name}: counts must be finite, at least 0, and not all 0.")
+    shares = counts / counts.sum()
+    return np.where(shares < floor, _DISABLING_LOG_PRIOR, np.log(shares + _FLOOR)).astype("f4")
+
+
+def _read_counts(path: PathLike) -> np.ndarray:
+    with os_errors(path, "read"), existing(path).open("rb") as file:
+        return items.array(items.scanner_of(file, path), "the counts")

@@ -1,0 +1,1 @@
+"""The attentional GRU translation models of dl4mt, Nematus, Amun and Marian."""
