@@ -7,10 +7,10 @@ from .compose.language_model import language_model as language_model
 from .compose.recurrences import gru as gru
 from .compose.recurrences import lstm as lstm
 from .compose.sequential import sequential as sequential
-from .config.views import ModelConfig as ModelConfig
-from .config.views import OptimizationConfig as OptimizationConfig
-from .config.views import ParameterConfig as ParameterConfig
-from .config.views import TrainerConfig as TrainerConfig
+from .config.classes import ModelConfig as ModelConfig
+from .config.classes import OptimizationConfig as OptimizationConfig
+from .config.classes import ParameterConfig as ParameterConfig
+from .config.classes import TrainerConfig as TrainerConfig
 from .data.batch import Batch as Batch
 from .data.corpus import Corpus as Corpus
 from .data.packing import pack_sequences as pack_sequences

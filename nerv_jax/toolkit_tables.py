@@ -59,8 +59,8 @@ FAMILIES = [
 
 # What builds the parts of a config that are a toolkit's own.
 CONFIG_BUILDERS = {
-    "model_config.layers": "paddle.build.network:build_network",
-    "opt_config without a method": "paddle.build.optimizer:build_paddle_optimizer",
+    "model_config.layers": "paddle.builder.network:build_network",
+    "opt_config without a method": "paddle.builder.optimizer:build_paddle_optimizer",
     "a config script": "paddle.script.runner:run_script",
 }
 

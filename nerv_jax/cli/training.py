@@ -55,8 +55,8 @@ def train(
         )  # fmt: skip
         return
 
+    from nerv_jax.config.classes import TrainerConfig
     from nerv_jax.config.recipe import find_config
-    from nerv_jax.config.views import TrainerConfig
     from nerv_jax.toolkits.speech.fine_tune import fine_tune
 
     _refuse({"unit": unit, "resume": resume}, "is for language models, not for --model")

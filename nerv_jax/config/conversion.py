@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from nerv_jax.config import schema, spellings
+from nerv_jax.config.classes import TrainerConfig
 from nerv_jax.config.view import ConfigView, parse
-from nerv_jax.config.views import TrainerConfig
 from nerv_jax.errors import ConfigError, check_choice
 from nerv_jax.files.paths import PathLike
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jax
 
+from nerv_jax.config.classes import TrainerConfig
 from nerv_jax.config.recipe import find_config
-from nerv_jax.config.views import TrainerConfig
 from nerv_jax.data import vocabulary as vocabularies
 from nerv_jax.data.batch import Batches
 from nerv_jax.data.corpus import Corpus

@@ -33,7 +33,7 @@ from nerv_jax.train.state import Average, Evaluation, History, Position, Report,
 from nerv_jax.train.update import EpochConstants, StepState, Update
 
 if TYPE_CHECKING:
-    from nerv_jax.config.views import TrainerConfig
+    from nerv_jax.config.classes import TrainerConfig
 
 
 class Trainer:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nerv_jax.config.classes import OptimizationConfig, TrainerConfig
 from nerv_jax.config.recipe import trainer_options
-from nerv_jax.config.views import OptimizationConfig, TrainerConfig
 from nerv_jax.data.batch import Batches
 from nerv_jax.data.whole import WholeSequences
 from nerv_jax.errors import (

@@ -11,7 +11,7 @@ from nerv_jax.errors import FormatError, listing
 from nerv_jax.formats.arrays import Arrays, Entry
 from nerv_jax.formats.headers import is_utf8, size_of
 from nerv_jax.formats.registry import Format
-from nerv_jax.toolkits.paddle.build.shapes import parameter_shapes
+from nerv_jax.toolkits.paddle.builder.shapes import parameter_shapes
 from nerv_jax.toolkits.paddle.formats import models, records
 from nerv_jax.toolkits.paddle.formats.records import Record
 

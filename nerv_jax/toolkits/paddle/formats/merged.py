@@ -12,7 +12,7 @@ from nerv_jax.config import schema
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.headers import damaged, read_exactly, reading, size_of
 from nerv_jax.formats.registry import Format
-from nerv_jax.toolkits.paddle.build.shapes import parameter_shapes
+from nerv_jax.toolkits.paddle.builder.shapes import parameter_shapes
 from nerv_jax.toolkits.paddle.formats import models, records
 from nerv_jax.toolkits.paddle.formats.records import Record
 

@@ -6,9 +6,9 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nerv_jax.config.classes import ModelConfig, TrainerConfig
 from nerv_jax.config.conversion import parse_any
 from nerv_jax.config.tables import to_table
-from nerv_jax.config.views import ModelConfig, TrainerConfig
 from nerv_jax.errors import ConfigError, FormatError, NervWarning, ParamError, listing
 from nerv_jax.formats.arrays import Arrays, Entry
 

@@ -6,11 +6,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from nerv_jax.config.classes import ParameterConfig
 from nerv_jax.config.tables import to_table
-from nerv_jax.config.views import ParameterConfig
 from nerv_jax.errors import FormatError
 from nerv_jax.formats.arrays import Entry, raw_bytes
-from nerv_jax.toolkits.paddle.build.shapes import Shape, parameter_shape
+from nerv_jax.toolkits.paddle.builder.shapes import Shape, parameter_shape
 
 HEADER = struct.Struct("<iIQ")  # layout, bytes a value, number of values
 _TRANSPOSED = 1  # the layout of an MKL-DNN fc weight

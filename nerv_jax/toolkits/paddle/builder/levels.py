@@ -8,8 +8,8 @@ from collections.abc import Hashable
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from nerv_jax.toolkits.paddle.build.survey import CELLS, POOLS, ROOT, Survey
 from nerv_jax.errors import ConfigError
+from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS, ROOT, Survey
 
 
 class Levels:

@@ -4,22 +4,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nerv_jax import layers
-from nerv_jax.toolkits.paddle.build.survey import CELLS, POOLS
 from nerv_jax.errors import ConfigError, check_choice
-from nerv_jax.toolkits.paddle.layers import cells
-from nerv_jax.toolkits.paddle.layers import costs
-from nerv_jax.toolkits.paddle.layers import frames
-from nerv_jax.toolkits.paddle.layers import sequences
+from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS
+from nerv_jax.toolkits.paddle.layers import cells, costs, frames, sequences
 from nerv_jax.toolkits.paddle.layers.groups import PaddleRepeat
 
 if TYPE_CHECKING:
-    from nerv_jax.toolkits.paddle.build.lowering import Lowering
+    from nerv_jax.toolkits.paddle.builder.lowering import Lowering
 
 _AVERAGES = {"average": "mean", "sum": "sum", "squarerootn": "root"}
 _WITHOUT_DROPOUT = ("gated_recurrent", "recurrent", "gru_step", "lstm_step", "expand")
 
 
-class Recipe:
+class Chain:
     """Adds the layers for one Paddle layer. Each is named `<name>/<part>`; methods give ports."""
 
     def __init__(self, lowering: "Lowering", name: str) -> None:

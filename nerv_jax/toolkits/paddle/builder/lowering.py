@@ -9,13 +9,13 @@ from collections.abc import Hashable
 from typing import Any
 
 from nerv_jax import layers
-from nerv_jax.toolkits.paddle.build.levels import Levels
-from nerv_jax.toolkits.paddle.build.recipes import Recipe
-from nerv_jax.toolkits.paddle.build.survey import POOLS, ROOT, Survey
 from nerv_jax.errors import ConfigError, NervError
 from nerv_jax.graph.connections import INPUT, OUTPUT
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
+from nerv_jax.toolkits.paddle.builder.layer_types import Chain
+from nerv_jax.toolkits.paddle.builder.levels import Levels
+from nerv_jax.toolkits.paddle.builder.survey import POOLS, ROOT, Survey
 from nerv_jax.toolkits.paddle.layers.frames import PaddleActivation
 from nerv_jax.toolkits.paddle.layers.groups import PaddleConstant, PaddleInnerSequence, PaddleRepeat
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleSpans
@@ -152,7 +152,7 @@ class Lowering:
             )
         if kind in ("data", "recurrent_layer_group"):
             raise ConfigError(f"a {kind} layer cannot be read here.")
-        return self._named(name, Recipe(self, name).output())
+        return self._named(name, Chain(self, name).output())
 
     def _named(self, name: str, port: str) -> str:
         """Give the last layer of a chain Paddle's own name, so that `outputs=[name]` finds it."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from nerv_jax.errors import ConfigError, NervWarning, listing, nearest
-from nerv_jax.toolkits.paddle.optim.rule import paddle_rule
-from nerv_jax.toolkits.paddle.optim.methods import ADAMS, STATISTICS, UNSCHEDULED, Method, Own
-from nerv_jax.toolkits.paddle.optim.schedules import Averaging, schedule
 from nerv_jax.optim.rule import Rule
+from nerv_jax.toolkits.paddle.optim.methods import ADAMS, STATISTICS, UNSCHEDULED, Method, Own
+from nerv_jax.toolkits.paddle.optim.rule import paddle_rule
+from nerv_jax.toolkits.paddle.optim.schedules import Averaging, schedule
 
 _FOR_OUR_METHODS = (
     *("clip_norm", "momentum", "weight_decay", "decay_after", "decay_divisor"),

@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from nerv_jax.toolkits.paddle.build.levels import Levels
-from nerv_jax.toolkits.paddle.build.lowering import Lowering
-from nerv_jax.toolkits.paddle.build.shapes import parameter_shapes
-from nerv_jax.toolkits.paddle.build.survey import ROOT, Survey, reachable
 from nerv_jax.errors import ConfigError, NervWarning, WiringError, listing
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import same_shape
 from nerv_jax.layers.base import Layer
+from nerv_jax.toolkits.paddle.builder.levels import Levels
+from nerv_jax.toolkits.paddle.builder.lowering import Lowering
+from nerv_jax.toolkits.paddle.builder.shapes import parameter_shapes
+from nerv_jax.toolkits.paddle.builder.survey import ROOT, Survey, reachable
 from nerv_jax.toolkits.paddle.layers.costs import COSTS
 from nerv_jax.toolkits.paddle.layers.frames import PaddleParameters
 
