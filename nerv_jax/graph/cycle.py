@@ -58,20 +58,9 @@ def run_cycle(
 
     def step(old: State, frame: tuple[Any, Array, Array]) -> tuple[State, dict[End, Array]]:
         outside, valid, time = frame
-        past = {f: clip_errors(old.lines[str(f)][:, 0], context.clip_errors) for f in delays}
-        now: dict[End, Array] = {}
-        states = {}
-        for name in cycle.names:
-            member = members[name]
-            given = member.always | outside[name]
-            inputs = [
-                given[port] if port in given else past[feed] if feed.delay else now[feed.source]
-                for port, feed in enumerate(wiring.feeds[name])
-            ]
-            outputs, states[name] = _step_layer(
-                wiring, name, member, inputs, old.layers[name], valid, time
-            )
-            now |= {End(name, port): y for port, y in enumerate(outputs)}
+        past = {str(f): clip_errors(old.lines[str(f)][:, 0], context.clip_errors) for f in delays}
+        stepped = {name: members[name]._replace(each=outside[name]) for name in cycle.names}
+        now, states = step_members(wiring, stepped, past, old.layers, valid, time)
         lines = {str(f): push(old.lines[str(f)], now[f.source]) for f in delays}
         return State(states, lines), now
 
@@ -83,6 +72,33 @@ def run_cycle(
     return outputs, state
 
 
+def step_members(
+    wiring: Wiring,
+    members: Mapping[str, Member],
+    past: Mapping[str, Array],
+    states: Mapping[str, Any],
+    valid: Array,
+    time: Array | int = 0,
+) -> tuple[dict[End, Array], dict[str, Any]]:
+    """One step of `members` in their order: every output port, and the layers' new states.
+
+    `past` is what each delayed feed delivers, by its name, and a member's `each` is one step's.
+    """
+    now: dict[End, Array] = {}
+    new_states = {}
+    for name, member in members.items():
+        given = member.always | member.each
+        inputs = [
+            given[port] if port in given else past[str(feed)] if feed.delay else now[feed.source]
+            for port, feed in enumerate(wiring.feeds[name])
+        ]
+        outputs, new_states[name] = _step_layer(
+            wiring, name, member, inputs, states.get(name), valid, time
+        )
+        now |= {End(name, port): y for port, y in enumerate(outputs)}
+    return now, new_states
+
+
 def _step_layer(
     wiring: Wiring,
     name: str,
@@ -90,7 +106,7 @@ def _step_layer(
     inputs: list[Any],
     state: Any,
     valid: Array,
-    time: Array,
+    time: Array | int,
 ) -> tuple[list[Array], Any]:
     context = dataclasses.replace(member.context, key=member.context.fold_in(time).key)
     layer = wiring.layers[name]

@@ -43,11 +43,13 @@ def gate_sums(params: Params, x: Array, h: Array) -> Array:
 
 
 def lstm_step(
-    params: Params, state: tuple[Array, Array], x: Array
+    params: Params, state: tuple[Array, Array], x: Array, cell_clip: float | None = None
 ) -> tuple[tuple[Array, Array], Array]:
     """One LSTM step, with `peepholes` and `projection` if `params` has them."""
     i, f, g, o = jnp.split(gate_sums(params, x, state[0]), 4, axis=-1)
-    h, c = lstm_update((i, f, g, o), state[1], peepholes=params.get("peepholes"))
+    h, c = lstm_update(
+        (i, f, g, o), state[1], peepholes=params.get("peepholes"), cell_clip=cell_clip
+    )
     if "projection" in params:
         h = h @ params["projection"]
     return (h, c), h

@@ -1,7 +1,7 @@
 """A translation network run one target word at a time, as a search needs it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,6 +9,7 @@ from jax import Array
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.calls import call_layer
 from nerv_jax.graph.connections import End
+from nerv_jax.graph.cycle import Member, step_members
 from nerv_jax.graph.execution import slot_params
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
@@ -85,23 +86,22 @@ class Stepwise:
 
     def step(self, params: Params, memory: Memory, past: Past) -> tuple[Array, Array, Past]:
         """Logits `[batch, words]`, attention `[batch, source]`, and the states for `after`."""
-        now: dict[End, Any] = {
-            end: Whole(memory.frames[str(end)], memory.valid) for end in self._whole
-        }
-        for name in self._order:
-            feeds = self._network.wiring.feeds[name]
-            inputs = [past[str(feed)] if feed.delay else now[feed.source] for feed in feeds]
-            outputs = self._call(name, params, inputs, memory.valid.shape[1:])
-            now |= {End(name, port): y for port, y in enumerate(outputs)}
+        whole = {end: Whole(memory.frames[str(end)], memory.valid) for end in self._whole}
+        members = {name: self._member(name, params, whole) for name in self._order}
+        valid = jnp.ones(memory.valid.shape[1:], bool)
+        now, _ = step_members(self._network.wiring, members, past, {}, valid)
         states = {str(feed): now[feed.source] for feed in self._delayed if feed.source != _WORDS}
         return now[_LOGITS], now[_ALIGNMENT], states
 
     def after(self, params: Params, states: Past, words: Array) -> Past:
         """The past of the next step, once `words[...]` are chosen."""
-        (rows,) = self._call(_WORDS.layer, params, [words], words.shape)
+        wiring, name = self._network.wiring, _WORDS.layer
+        own, valid = slot_params(wiring, name, params), jnp.ones(words.shape, bool)
+        (rows,), _ = call_layer(wiring, name, own, [words], None, Context(), valid)
         return states | {str(feed): rows for feed in self._delayed if feed.source == _WORDS}
 
-    def _call(self, name: str, params: Params, inputs: list[Any], shape: Any) -> list[Array]:
+    def _member(self, name: str, params: Params, whole: Mapping[End, Whole]) -> Member:
         wiring = self._network.wiring
-        own = slot_params(wiring, name, params)
-        return call_layer(wiring, name, own, inputs, None, Context(), jnp.ones(shape, bool))[0]
+        feeds = enumerate(wiring.feeds[name])
+        always = {port: whole[feed.source] for port, feed in feeds if feed.source in whole}
+        return Member(slot_params(wiring, name, params), Context(), {}, always)

@@ -45,12 +45,7 @@ class ClippedLSTM(Cell):
         return self._unclipped.initial_state(params, batch)
 
     def step(self, params: Params, state: Any, *inputs: Any) -> tuple[Any, Array]:
-        i, f, g, o = jnp.split(cells.gate_sums(params, inputs[0], state[0]), 4, axis=-1)
-        h, c = cells.lstm_update(
-            (i, f, g, o), state[1], peepholes=params["peepholes"], cell_clip=max(self.cell_clip, 0)
-        )
-        h = h @ params["projection"]
-        return (h, c), h
+        return cells.lstm_step(params, state, inputs[0], cell_clip=max(self.cell_clip, 0))
 
 
 @dataclass(frozen=True)
