@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from nerv_jax.errors import FormatError
 from nerv_jax.files.paths import PathLike
 from nerv_jax.files.text import read_text
+from nerv_jax.formats.numbers import as_numbers
 
 _BLOCK_BYTES = 1 << 16
 _LARGEST_READ = 1 << 26
@@ -124,10 +125,8 @@ class Scanner:
             words = text.split(None, count - done)
             rest = words.pop() if len(words) > count - done else b""
             values = as_numbers(words, text)
-            if not words or values is None or not np.isfinite(values).all():
-                while (value := as_numbers([word := self.look(_WORD)], word)) is not None:
-                    if not np.isfinite(value[0]):
-                        break
+            if not words or len(values) < len(words) or not np.isfinite(values).all():
+                while np.isfinite(as_numbers([word := self.look(_WORD)], word)).any():
                     done += 1
                     self.word()
                     self.skip_space()
@@ -150,18 +149,6 @@ class Scanner:
             self._bytes_before += self._at
             self._data, self._at, self._counted = self._data[self._at :] + more, 0, 0
         return bool(more)
-
-
-def as_numbers(words: Sequence[bytes], text: bytes) -> np.ndarray | None:
-    """The `words` of `text` as float32, or None if one is no number."""
-    if b"_" in text and any(b"_" in word for word in words):  # a digit to Python, and not to C
-        return None
-    try:
-        values = np.fromiter(map(float, words), np.float64, len(words))
-    except ValueError:
-        return None
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32)
 
 
 def text_rows(matrix: np.ndarray) -> Iterator[bytes]:

@@ -4,6 +4,8 @@ from typing import IO
 
 import numpy as np
 
+from nerv_jax.formats.numbers import as_numbers
+
 _BLOCK_BYTES = 1 << 20
 _BLOCK_VALUES = 1 << 16
 _MAX_WORD = 4096
@@ -23,33 +25,13 @@ def read_values(file: IO[bytes], length: int, count: int) -> np.ndarray:
         words = text.split()
         unfinished = words.pop() if length and not block[-1:].isspace() else b""
         words = words[: count - filled]
-        with np.errstate(over="ignore"):  # C's reader gives infinity too
-            values[filled : filled + len(words)] = _numbers(words, b"_" in text)
+        if len(found := as_numbers(words, text)) < len(words):
+            raise ValueError(f"{words[len(found)][:20].decode('latin-1')!r} is no number")
+        values[filled : filled + len(words)] = found
         filled += len(words)
         if filled < count and len(unfinished) > _MAX_WORD:
             raise ValueError(f"{unfinished[:20]!r} is no number")
     return values
-
-
-def _numbers(words: list[bytes], has_underscore: bool) -> np.ndarray:
-    if not has_underscore:  # which Python takes for part of a number, and C does not
-        try:
-            return np.fromiter(map(float, words), np.float64, len(words))
-        except ValueError:
-            pass
-    return np.array([_c_number(word) for word in words], np.float64)
-
-
-def _c_number(word: bytes) -> float:
-    text = word.decode("latin-1").lower()
-    try:
-        if word.isascii() and b"_" not in word:
-            if text.lstrip("+-").startswith("0x"):
-                return float.fromhex(text)
-            return float(text.partition("(")[0] if "nan(" in text else text)
-    except (ValueError, OverflowError):
-        pass
-    raise ValueError(f"{text[:20]!r} is no number")
 
 
 def write_values(file: IO[bytes], matrix: np.ndarray) -> None:

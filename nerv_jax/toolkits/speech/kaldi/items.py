@@ -7,7 +7,8 @@ from typing import IO, Any
 import numpy as np
 
 from nerv_jax.files.paths import PathLike
-from nerv_jax.toolkits.speech.scanner import Scanner, as_numbers, text_rows
+from nerv_jax.formats.numbers import as_numbers
+from nerv_jax.toolkits.speech.scanner import Scanner, text_rows
 
 BINARY_MARK = b"\0B"
 _ROW = re.compile(rb"[^\n\r;\]<]*")
@@ -121,8 +122,8 @@ def _text_array(source: Scanner, what: str) -> np.ndarray:
         words, end = text.split(), source.peek(1)
         if end in (b"", b"<"):
             raise source.expected(f"']' after {what}")
-        if (row := as_numbers(words, text)) is None:
-            word = next(word for word in words if as_numbers([word], word) is None)
+        if len(row := as_numbers(words, text)) < len(words):
+            word = words[len(row)]
             raise source.expected(f"a number in {what}", repr(word[:40].decode(errors="replace")))
         if words and rows and len(row) != len(rows[0]):
             wanted = f"{len(rows[0])} numbers in row {len(rows) + 1} of {what}, as in row 1"

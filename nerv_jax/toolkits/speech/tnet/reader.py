@@ -10,12 +10,13 @@ import numpy as np
 
 from nerv_jax import layers
 from nerv_jax.errors import FormatError, nearest
+from nerv_jax.formats.numbers import as_number
 from nerv_jax.graph.model import Model
 from nerv_jax.layers.splice import Splice
 from nerv_jax.toolkits.speech import chain
 from nerv_jax.toolkits.speech.chain import Part
 from nerv_jax.toolkits.speech.layers import tnet
-from nerv_jax.toolkits.speech.scanner import Scanner, as_numbers
+from nerv_jax.toolkits.speech.scanner import Scanner
 
 _LETTER = re.compile(rb"(?:[a-z](?![a-z]))?")
 
@@ -33,7 +34,7 @@ def _network(text: Scanner, *, nested: bool) -> list[Part]:
     while (tag := text.next_word().lower()) != "<endblock>" and (tag or nested):
         if tag not in _READERS:
             repair = nearest(tag, _READERS).strip()
-            if as_numbers([tag.encode()], b"") is not None:
+            if as_number(tag.encode()) is not None:
                 repair = "The component before it has more numbers than it declares."
             wanted = "a component's tag" + (" or <endblock>" if nested else "")
             raise text.expected(wanted, repair=repair)
