@@ -13,7 +13,7 @@ from nerv_jax.config.schema import Message
 from nerv_jax.config.wire import Era
 from nerv_jax.errors import ConfigError, listing, nearest
 from nerv_jax.files.paths import PathLike, existing, os_errors
-from nerv_jax.files.text import encoding_of, read_lines
+from nerv_jax.files.text import is_marked, read_lines
 
 # A comment, so that other readers of both spellings pass over it.
 _FLOAT_ERA = "# era: float"
@@ -28,9 +28,8 @@ def read_source(path: PathLike) -> tuple[str, Any]:
     with os_errors(path, "read"), file.open("rb") as stream:
         data = stream.read(schema.MAX_BYTES + 1)
     schema.check_size(len(data), str(path))
-    marked_as_text = encoding_of(data) != "utf-8-sig" or data.startswith(b"\x1f\x8b")
     named_as_text = file.suffix.lower() in (".toml", ".py")
-    if not marked_as_text and not named_as_text and _looks_binary(data):
+    if not is_marked(data) and not named_as_text and _looks_binary(data):
         return "binary", data
     lines, size = [], 0
     for line in read_lines(file):
@@ -59,7 +58,7 @@ def from_toml(text: str, kind: str, source: str) -> tuple[Message, Era]:
     """The message named `kind` that TOML `text` spells, and its era."""
     schema.check_size(len(text), source)
     try:
-        table = tomllib.loads(text.removeprefix("\ufeff"))
+        table = tomllib.loads(text)
     except ValueError as error:
         raise ConfigError(f"{source}: not valid TOML: {error}.") from None
     except RecursionError:
@@ -75,7 +74,7 @@ def from_text(text: str, kind: str, source: str) -> tuple[Message, Era]:
         schema.check_version(int(version[1]), source)
     raw = schema.message_class(kind, raw=True)()
     try:
-        text_format.Parse(text.removeprefix("\ufeff"), raw)
+        text_format.Parse(text, raw)
         too_deep = any(path.count(".") >= schema.MAX_DEPTH for path, _ in schema.walk(raw))
     except text_format.ParseError as error:
         raise ConfigError(_text_error(error, text, source)) from None
@@ -97,7 +96,7 @@ def _text_error(error: Any, text: str, source: str) -> str:
 
 
 def _era_of(text: str) -> Era:
-    return "float" if re.search(rf"^\ufeff?{_FLOAT_ERA}\s*$", text, re.MULTILINE) else "double"
+    return "float" if re.search(rf"^{_FLOAT_ERA}\s*$", text, re.MULTILINE) else "double"
 
 
 def to_toml(message: Message, era: Era) -> str:

@@ -181,7 +181,8 @@ def parse(spelling: str, content: Any, kind: str, source: str) -> Any:
     if not isinstance(content, str):
         raise UsageError(f"{source} must be a str, not {type(content).__name__}.")
     read = spellings.from_toml if spelling == "toml" else spellings.from_text
-    return view_of(*read(content, kind, source))
+    # A string that the caller read as plain UTF-8 may still have its byte-order mark.
+    return view_of(*read(content.removeprefix("\ufeff"), kind, source))
 
 
 def _restored(own: tuple[str, bytes], root: tuple[str, bytes], era: Era, data: bytes | None) -> Any:

@@ -4,7 +4,7 @@ import gzip
 import pytest
 
 from nerv_jax.errors import FileError, FormatError, MissingFileError
-from nerv_jax.files.text import read_lines
+from nerv_jax.files.text import open_bytes, read_lines
 
 TEXT = "größe\u2028eins\n\nzwei 二"
 
@@ -15,6 +15,8 @@ TEXT = "größe\u2028eins\n\nzwei 二"
 def test_saved_forms_read_alike(tmp_path, encoding, end, pack):
     (tmp_path / "a").write_bytes(pack(TEXT.replace("\n", end).encode(encoding)))
     assert list(read_lines(tmp_path / "a")) == TEXT.split("\n")
+    with open_bytes(tmp_path / "a") as file:
+        assert file.read() == TEXT.replace("\n", end).encode()
 
 
 @pytest.mark.parametrize(

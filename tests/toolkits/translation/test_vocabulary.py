@@ -1,3 +1,4 @@
+import gzip
 import json
 import pickle
 
@@ -31,6 +32,19 @@ def test_unquoted_words_stay_text(tmp_path, end, encoding):
     lines = [f"{word}: {id}" for id, word in enumerate(words)]
     assert_words(load(tmp_path, "v.yml", end.join(lines), encoding), words)
     assert_words(load(tmp_path, "v.txt", end.join(words) + end, encoding), words)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("v.txt", "</s>\n<unk>\nü\n"),
+        ("v.txt.gz", "</s>\n<unk>\nü\n"),
+        ("v.YML.gz", "ü: 2\n</s>: 0\n<unk>: 1"),
+        ("v.json.gz", '{"ü": 2, "</s>": 0, "<unk>": 1}'),
+    ],
+)
+def test_a_gzipped_vocabulary_reads_as_the_plain_one(tmp_path, name, text):
+    assert_words(load(tmp_path, name, gzip.compress(text.encode())), ["</s>", "<unk>", "ü"])
 
 
 def test_quotes_escapes_explicit_keys_and_comments(tmp_path):

@@ -12,7 +12,7 @@ import numpy as np
 
 from nerv_jax.errors import DataError, FormatError, NervWarning, UsageError, check_count, nearest
 from nerv_jax.files.paths import PathLike
-from nerv_jax.files.text import read_text
+from nerv_jax.files.text import name_of, open_bytes, read_text
 from nerv_jax.toolkits.speech.features import reading, streams
 
 LabelMap = PathLike | Sequence[str]
@@ -159,8 +159,8 @@ def open_labels(
     if isinstance(labels, Mapping):
         return Alignments(labels.items(), "The labels")
     flags, path = streams.split_specifier(labels)
-    name = streams.name_of(path)
-    with streams.opened(path) as file:
+    name = name_of(path)
+    with open_bytes(path) as file:
         if re.match(rb'\s*(#!MLF!#|")', file.peek(64)):
             if label_map is None:
                 raise UsageError(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.errors import DataError, FormatError, UsageError
+from nerv_jax.files import text
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.zips import ERRORS, SIGNS
 from nerv_jax.toolkits.speech.features import ark, htk, lists, streams
@@ -61,7 +62,7 @@ def read_utterances(features: Features, context: tuple[int, int] = (0, 0)) -> It
 
 def name_of(features: object) -> str:
     """What messages call these features."""
-    return streams.name_of(features) if isinstance(features, str | os.PathLike) else "The features"
+    return text.name_of(features) if isinstance(features, str | os.PathLike) else "The features"
 
 
 def _given(features: Features, context: tuple[int, int]) -> Iterator[Utterance]:
@@ -76,7 +77,7 @@ def _given(features: Features, context: tuple[int, int]) -> Iterator[Utterance]:
 
 def _read(specifier: PathLike, base: Path, context: tuple[int, int]) -> Iterator[Utterance]:
     flags, path = streams.split_specifier(specifier)
-    with streams.opened(path) as file:
+    with text.open_bytes(path) as file:
         yield from read_open(file, flags, path, base, context)
 
 
@@ -84,7 +85,7 @@ def read_open(
     file: Any, flags: list[str], path: str, base: Path = Path(), context: tuple[int, int] = (0, 0)
 ) -> Iterator[Utterance]:
     """What an open stream holds. A specifier's flags or a suffix may settle its kind."""
-    name, key, suffix = streams.name_of(path), Path(path).stem, Path(path).suffix.lower()
+    name, key, suffix = text.name_of(path), Path(path).stem, Path(path).suffix.lower()
     head = file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
     if "scp" in flags or (not flags and suffix == ".scp"):
         if b"\0" in head:

@@ -1,14 +1,10 @@
 """Kaldi's specifiers, and the files and pipes that they name."""
 
-import codecs
-import gzip
-import io
 import os
 import re
 import sys
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +12,7 @@ import numpy as np
 
 from nerv_jax.errors import FormatError, UsageError, check_choice
 from nerv_jax.files.atomic import atomic_target
-from nerv_jax.files.paths import PathLike, existing, os_errors
-from nerv_jax.files.text import encoding_of
+from nerv_jax.files.paths import PathLike, os_errors
 
 DEFAULT_PERIOD = 100_000  # 10 ms, in HTK's unit of 100 ns
 _FLAGS = ("ark", "scp", "t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "f", "nf", "bg")
@@ -57,34 +52,6 @@ def refuse_command(location: str, place: str) -> None:
             f"{place}: {location.strip()!r} is a shell command, and those are never run. Run it "
             "yourself, and pass its result as a file, or through a pipe as ark:-."
         )
-
-
-def name_of(path: PathLike) -> str:
-    """What messages call an input."""
-    return "stdin" if path == "-" else str(path)
-
-
-@contextmanager
-def opened(path: PathLike) -> Iterator[Any]:
-    """A file, or stdin for `-`, as a stream that can peek: unpacked, and UTF-8 if it is text."""
-    name = name_of(path)
-    with os_errors(name, "read"), ExitStack() as stack:
-        file: Any = (
-            sys.stdin.buffer if path == "-" else stack.enter_context(existing(path).open("rb"))
-        )
-        try:
-            if not hasattr(file, "peek"):
-                file = io.BufferedReader(file)
-            if file.peek(3).startswith(b"\x1f\x8b\x08"):
-                file = stack.enter_context(gzip.open(file))
-            head = file.peek(12)
-            if head.startswith(codecs.BOM_UTF8):
-                file.read(len(codecs.BOM_UTF8))
-            elif encoding_of(head) != "utf-8-sig":
-                file = io.BufferedReader(io.BytesIO(file.read().decode(encoding_of(head)).encode()))
-            yield file
-        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
-            raise FormatError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nerv_jax.files.text import encoding_of
+from nerv_jax.files.text import head_text
 from nerv_jax.formats.registry import Format
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def dialect(head: bytes) -> str | None:
 
     Early Kaldi files have TNet's tags, so the spelling of the first array decides.
     """
-    text = head.decode(encoding_of(head), errors="ignore")
+    text = head_text(head)
     if not re.match(r"\s*(<\w+>\s*[-+0-9]|<(Nnet\w*|TransitionModel)>|<endblock>)", text, re.I):
         return None
     if array := re.search(r"\[|<Nnet|(?<![^\s0-9>])[mv]\s*[0-9]", text):

@@ -11,8 +11,8 @@ import numpy as np
 import yaml
 
 from nerv_jax.errors import FormatError, NervWarning
-from nerv_jax.files.paths import PathLike, existing, os_errors
-from nerv_jax.files.text import encoding_of
+from nerv_jax.files.paths import PathLike, existing
+from nerv_jax.files.text import read_lines
 
 # The word, its id as the file spells it, and its place for messages.
 _Entry = tuple[str, Any, str]
@@ -35,10 +35,11 @@ class WordIds:
 
     def __init__(self, path: PathLike) -> None:
         self.path = existing(path)
-        read = {".json": _json_entries, ".yml": _yaml_entries, ".yaml": _yaml_entries}.get(
-            self.path.suffix.lower()
+        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        read = {".json": _json_entries, ".yml": _yaml_entries, ".yaml": _yaml_entries}.get(suffix)
+        self._ids = _checked(
+            (read or _line_entries)(_text(self.path, suffix), self.path), self.path
         )
-        self._ids = _checked((read or _line_entries)(_text(self.path), self.path), self.path)
         self._words = {id: word for word, id in self._ids.items()}
         self.size = max(self._words) + 1
         self.eos, self.unk = (self._special(id, has_ids=read is not None) for id in (0, 1))
@@ -67,29 +68,25 @@ class WordIds:
         return self._ids[marian]
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, suffix: str) -> str:
     """Unlike typed text, a vocabulary may hold a few words that are not UTF-8, and they stay."""
-    if path.suffix.lower() in (".pkl", ".pickle"):
+    if suffix in (".pkl", ".pickle"):
         raise FormatError(
             f"{path} is a pickle, and pickles are never loaded. If you trust it, write its "
             "dictionary as JSON."
         )
-    with os_errors(path, "read"):
-        data = path.read_bytes()
-    try:
-        text = data.decode(encoding_of(data), "surrogateescape")
-    except UnicodeError as error:
-        raise FormatError(f"{path}: the text is damaged ({error}). Copy it again.") from None
-    if "\0" in text or path.suffix.lower() == ".spm":
+    if suffix == ".spm":
         raise FormatError(
-            f"{path} is binary data, or UTF-16 without a byte-order mark. A vocabulary is UTF-8 "
-            "text: YAML, JSON or one word a line."
+            f"{path} is binary data. A vocabulary is text: YAML, JSON or one word a line."
         )
+    lines = list(read_lines(path, universal_newlines=False, stray_bytes=True))
+    # A lone CR is part of a word, unless the file ends its lines in no other way.
+    text = lines[0].replace("\r", "\n") if len(lines) == 1 else "\n".join(lines)
     if stray := re.search("[\udc80-\udcff]", text):
         line = text.count("\n", 0, stray.start()) + 1
         message = f"{path}, line {line}: a word is not UTF-8, so no input will match it."
         warnings.warn(f"{message} If the file is in Latin-1, save it as UTF-8.", NervWarning, 2)
-    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    return text
 
 
 def _line_entries(text: str, path: Path) -> Iterator[_Entry]:
