@@ -1,6 +1,7 @@
 """Every refusal of the library. A message names the place, the cause and the repair."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -92,3 +93,29 @@ def check_count(what: str, value: object, least: int = 1) -> None:
     """Refuse a `value` that is not a whole number of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_amount(what: str, value: Any, *, may_be_zero: bool = True) -> None:
+    """Refuse a `value` that is not a finite number of at least 0, or above 0."""
+    try:
+        fits = bool(0 <= value < math.inf and (value or may_be_zero))
+    except (TypeError, ValueError):
+        fits = False
+    if not fits:
+        wanted = "of at least 0" if may_be_zero else "above 0"
+        raise UsageError(f"{what} must be a finite number {wanted}, not {value!r}.")
+
+
+def check_version(
+    where: object,
+    version: object,
+    newest: int,
+    error: type[NervError] = FormatError,
+    says: str = "has format version",
+) -> None:
+    """Refuse what a later release stored. Every version up to `newest` passes."""
+    found = f"{where} {says} {version!r}"
+    if not isinstance(version, int | float) or not version >= 0:
+        raise error(f"{found}, which is no version number. Correct it, or copy the file again.")
+    if version > newest:
+        raise error(f"{found}, and this release reads up to {newest}. Upgrade nerv-jax.")

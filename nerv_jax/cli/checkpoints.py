@@ -8,6 +8,7 @@ import typer
 
 import nerv_jax
 from nerv_jax.errors import UsageError
+from nerv_jax.formats.table import WRITABLE
 
 _Select = Annotated[
     list[str] | None,
@@ -20,8 +21,7 @@ _Format = Annotated[
     typer.Option(
         "--to",
         metavar="FORMAT",
-        help="orbax, npz, safetensors, msgpack, marian, nerv, kaldi, kaldi-text, tnet, paddle, "
-        "paddle-tar or paddle-merged. By default the suffix decides; without one, Orbax.",
+        help=f"{', '.join(WRITABLE)}. By default the suffix decides; without one, Orbax.",
     ),
 ]
 

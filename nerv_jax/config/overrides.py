@@ -29,6 +29,13 @@ def overridden(message: Message, settings: Iterable[str]) -> Message:
     return tables.updated(raw, {}, "The settings")
 
 
+def sets(path: str, settings: Iterable[str]) -> bool:
+    """Whether one of `settings` is for the field of a TrainerConfig with this full `path`."""
+    fields = tables.leaf_paths(schema.message_class("TrainerConfig").DESCRIPTOR)
+    keys = (setting.partition("=")[0].strip() for setting in settings)
+    return any(_full_path(key, fields, "The settings") == path for key in keys)
+
+
 def _full_path(key: str, fields: dict[str, Field], source: str) -> str:
     key = key.replace("optimization_config.", "opt_config.").replace("-", "_")
     if key in fields:

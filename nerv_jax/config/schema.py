@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 
+from nerv_jax import errors
 from nerv_jax.errors import ConfigError, listing
 
 Message = Any  # the classes are made at run time, so no checker knows their fields
@@ -94,11 +95,8 @@ def fill_required_defaults(message: Message) -> None:
 
 def check_version(version: object, source: str) -> None:
     """Refuse a config that a later release wrote."""
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ConfigError(
-            f"{source}: format_version is {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade nerv-jax."
-        )
+    if isinstance(version, int):  # anything else is the schema's to refuse
+        errors.check_version(source, version, FORMAT_VERSION, ConfigError, "says format_version is")
 
 
 def check_size(size: int, source: str) -> None:

@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from nerv_jax.errors import DataError, FormatError, UsageError, check_choice, check_count, listing
+from nerv_jax.errors import (
+    DataError,
+    FormatError,
+    UsageError,
+    check_choice,
+    check_count,
+    check_version,
+    listing,
+)
 from nerv_jax.files.atomic import write_bytes
 from nerv_jax.files.paths import PathLike, existing
 from nerv_jax.files.text import read_lines, read_text
@@ -186,8 +194,7 @@ def _from_json(path: PathLike) -> tuple[list[str], str]:
             f"This is no saved vocabulary ({error!r}). For your own, list one token a line in a "
             ".txt file."
         ) from None
-    if version > _VERSION:
-        raise DataError(f"It has format version {version}, above {_VERSION}. Upgrade nerv-jax.")
+    check_version("It", version, _VERSION, DataError)
     if not all(isinstance(word, str) for word in words):
         raise DataError("Its words must be strings. Put quotes around each.")
     return words, unit

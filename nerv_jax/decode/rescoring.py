@@ -9,7 +9,7 @@ from nerv_jax.decode.scoring import score
 from nerv_jax.errors import FormatError
 from nerv_jax.graph.model import Model
 
-_BAR = "|||"
+BARS = "|||"  # between the fields of a line, in the Moses format
 
 
 class _Hypothesis(NamedTuple):
@@ -42,17 +42,17 @@ def rescore(
         total = own + (weight * entry.score if weight else 0.0)
         groups.setdefault(entry.id, []).append(entry._replace(features=features, score=total))
     return [
-        f" {_BAR} ".join([h.id, h.text, h.features, f"{h.score:.6f}", *h.rest])
+        f" {BARS} ".join([h.id, h.text, h.features, f"{h.score:.6f}", *h.rest])
         for group in groups.values()
         for h in sorted(group, key=lambda h: -h.score)
     ]
 
 
 def _parse(line: str, place: str) -> _Hypothesis:
-    fields = [field.strip() for field in line.split(_BAR)]
+    fields = [field.strip() for field in line.split(BARS)]
     if len(fields) == 3:
         fields.insert(2, "")
-    form = f"Write each line as: id {_BAR} text {_BAR} features {_BAR} score"
+    form = f"Write each line as: id {BARS} text {BARS} features {BARS} score"
     if len(fields) < 4:
         raise FormatError(f"{place}: it has {len(fields)} of the fields. {form}")
     try:

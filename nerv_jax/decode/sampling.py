@@ -1,7 +1,6 @@
 """Text drawn from a language model."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import Array, lax
 
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.decode.language import logit_port
-from nerv_jax.errors import UsageError, check_count
+from nerv_jax.errors import check_amount, check_count
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
@@ -41,8 +40,7 @@ def sample(
     check_count("length", length, least=0)
     if top_k is not None:
         check_count("top_k", top_k)
-    if not 0 <= temperature < math.inf:
-        raise UsageError(f"temperature must be a finite number of at least 0, not {temperature}.")
+    check_amount("temperature", temperature)
     known = [vocabulary.eos_id, *vocabulary.encode(prompt + "\n")[:-1]]
     penalty = np.zeros(len(vocabulary), np.float32)
     penalty[vocabulary.unknown_id] = 0 if allow_unknown else -np.inf

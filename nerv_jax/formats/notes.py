@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nerv_jax.errors import FormatError
+from nerv_jax.errors import FormatError, check_version
 
 VERSION = 1
 # JSON would turn the key 7 of a NERV info table into "7", so such a mapping is stored as pairs.
@@ -25,11 +25,7 @@ def from_json(text: str | bytes, where: object) -> dict[str, Any]:
         version = data.pop("version")
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"its metadata cannot be read ({error!r})") from None
-    if version != VERSION:
-        raise FormatError(
-            f"{where} has format version {version!r}, and this nerv_jax reads version {VERSION}. "
-            "Upgrade nerv_jax."
-        )
+    check_version(where, version, VERSION)
     return data
 
 

@@ -1,7 +1,7 @@
 """Which module reads and writes which file.
 
-A format is a module that exposes a `Format`, and one line in `_FORMATS` or, for a toolkit's, in
-`toolkit_tables.FORMATS`. Its functions are plain:
+A format is a module that exposes a `Format`, and one line in `table.FORMATS` or, for a
+toolkit's, in `toolkit_tables.FORMATS`. Its functions are plain:
 
 - `recognise(path, head)` says whether the file or folder is of this kind. `head` is the first
   4096 bytes of a file, and empty for a folder. It never raises, and it says yes to a damaged
@@ -31,6 +31,7 @@ from nerv_jax.errors import FormatError, TargetExistsError, UsageError, check_ch
 from nerv_jax.files.atomic import atomic_target, recover
 from nerv_jax.files.paths import PathLike, existing, os_errors
 from nerv_jax.formats.arrays import Arrays
+from nerv_jax.formats.table import FORMATS
 
 if TYPE_CHECKING:
     from nerv_jax.graph.model import Model
@@ -48,17 +49,6 @@ class Format:
     replaces_folders: bool = False  # `overwrite` may replace a folder that it recognises
 
 
-# A `Format` and its suffixes. Recognition goes down this list, so formats with a sure sign and a
-# light import come first.
-_FORMATS = {
-    "torch": ("torch:FORMAT", ".pt", ".pth"),
-    "npz": ("npz:FORMAT", ".npz"),
-    "safetensors": ("safetensors:FORMAT", ".safetensors"),
-    "msgpack": ("msgpack:FORMAT", ".msgpack"),
-    "orbax": ("orbax:FORMAT", ".orbax"),
-    "run": ("run_folder:FORMAT",),
-    **toolkit_tables.FORMATS,
-}
 # Whoever types one of these does not expect an Orbax folder.
 _FOREIGN_SUFFIXES = {".gz", ".h5", ".json", ".keras", ".npy", ".onnx", ".pkl", ".txt", ".zip"}
 _LOOKALIKES = {
@@ -75,8 +65,8 @@ _HEAD_BYTES = 4096
 
 def named(name: str) -> Format:
     """The format called `name`; its module is imported now."""
-    check_choice("format", name, _FORMATS)
-    target = _FORMATS[name][0]
+    check_choice("format", name, FORMATS)
+    target = FORMATS[name][0]
     if name in toolkit_tables.FORMATS:
         return toolkit_tables.load(target)
     return pkgutil.resolve_name(f"nerv_jax.formats.{target}")
@@ -97,7 +87,7 @@ def identify(path: PathLike) -> tuple[Path, str]:
             raise FormatError(f"{found} is {what}.")
     raise FormatError(
         f"{found}: its content is in no format that is known here. If it was cut short or "
-        f"damaged, copy it again. The formats are {', '.join(_FORMATS)}."
+        f"damaged, copy it again. The formats are {', '.join(FORMATS)}."
     )
 
 
@@ -130,11 +120,11 @@ def name_for_target(path: PathLike, format: str | None, metadata: Container[str]
     A suffix that formats share is the first one's, unless the model's `metadata` names another.
     """
     if format is not None:
-        check_choice("format", format, _FORMATS)
+        check_choice("format", format, FORMATS)
         return format
     file_name, suffix = Path(path).name.lower(), Path(path).suffix.lower()
     suffixes: dict[str, str] = {}
-    for name, (_, *own) in _FORMATS.items():
+    for name, (_, *own) in FORMATS.items():
         suffixes |= {known: name for known in own if known not in suffixes or name in metadata}
     for known, name in suffixes.items():
         if file_name.endswith(known):
@@ -195,7 +185,7 @@ def _head(path: Path) -> bytes:
 
 def _recognised(path: Path) -> str | None:
     head = _head(path)
-    return next((name for name in _FORMATS if named(name).recognise(path, head)), None)
+    return next((name for name in FORMATS if named(name).recognise(path, head)), None)
 
 
 def no_network(path: Path) -> FormatError:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nerv_jax import errors
 from nerv_jax.errors import FormatError
 from nerv_jax.files.atomic import recover
 from nerv_jax.formats import orbax
@@ -31,11 +32,7 @@ def check_version(folder: Path) -> None:
         raise FormatError(
             f'{folder / MARKER} is damaged. It should hold {{"version": {VERSION}}}.'
         ) from None
-    if version > VERSION:
-        raise FormatError(
-            f"{folder} has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade nerv-jax."
-        )
+    errors.check_version(folder, version, VERSION)
 
 
 def _checkpoint(folder: Path) -> Path:

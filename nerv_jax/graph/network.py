@@ -17,6 +17,7 @@ from nerv_jax.errors import (
     NervWarning,
     WiringError,
     check_kind,
+    check_version,
     listing,
     nearest,
 )
@@ -166,11 +167,7 @@ class Network:
     def from_dict(cls, data: Mapping[str, Any]) -> "Network":
         """The network that `to_dict` described."""
         try:
-            if data.get("version", _VERSION) > _VERSION:
-                raise FormatError(
-                    f"The network has format version {data['version']}, and this release reads "
-                    f"up to {_VERSION}. Upgrade nerv-jax."
-                )
+            check_version("The network", data.get("version", _VERSION), _VERSION)
             layers = {name: data["layers"][name] for name in data.get("order", data["layers"])}
             connections, axes = list(data["connections"]), dict(data.get("axes", {}))
         except (KeyError, TypeError, AttributeError) as error:

@@ -1,15 +1,13 @@
 """SGD and Adam with global-norm clipping."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from nerv_jax.errors import UsageError
 from nerv_jax.optim.rows import Rows, is_rows
-from nerv_jax.optim.rule import Rule
+from nerv_jax.optim.rule import Rule, check_settings
 
 
 class _State(NamedTuple):
@@ -28,7 +26,7 @@ def sgd(
 
     Without momentum and decay, the trainer updates only the embedding rows that a chunk used.
     """
-    _check(momentum=momentum, weight_decay=weight_decay)
+    check_settings(momentum=momentum, weight_decay=weight_decay)
     steps = [optax.add_decayed_weights(weight_decay)] if weight_decay else []
     steps += [optax.trace(momentum)] if momentum else []
     return _rule(learning_rate, clip_norm, steps)
@@ -44,13 +42,13 @@ def adam(
     eps: float = 1e-8,
 ) -> Rule:
     """Clip the gradient's global norm, then step by Adam. `weight_decay` is decoupled (AdamW)."""
-    _check(weight_decay=weight_decay)
+    check_settings(weight_decay=weight_decay)
     decay = [optax.add_decayed_weights(weight_decay)] if weight_decay else []
     return _rule(learning_rate, clip_norm, [optax.scale_by_adam(b1, b2, eps), *decay])
 
 
 def _rule(rate: optax.ScalarOrSchedule, clip_norm: float | None, steps: list[Any]) -> Rule:
-    _check(learning_rate=rate, clip_norm=clip_norm)
+    check_settings(learning_rate=rate, clip_norm=clip_norm)
     chain = optax.chain(optax.identity(), *steps)
 
     def current_rate(state: _State) -> Any:
@@ -72,9 +70,3 @@ def _rule(rate: optax.ScalarOrSchedule, clip_norm: float | None, steps: list[Any
         return updates, _State(optax.safe_increment(state.steps), inner)
 
     return Rule(init, update, learning_rate=current_rate, takes_rows=not steps)
-
-
-def _check(**settings: Any) -> None:
-    for name, value in settings.items():
-        if isinstance(value, int | float) and not 0 <= value < math.inf:
-            raise UsageError(f"{name} must be a finite number of at least 0, not {value}.")

@@ -1,6 +1,5 @@
 """Kaldi nnet1's update rule."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import optax
 from jax import Array
 
 from nerv_jax.errors import UsageError
-from nerv_jax.optim.rule import Rule
+from nerv_jax.optim.rule import Rule, check_settings
 
 
 class KaldiState(NamedTuple):
@@ -41,9 +40,7 @@ def kaldi(
     """
     if not 0 <= momentum < 1:
         raise UsageError(f"momentum must be from 0 to below 1, not {momentum!r}.")
-    for name, value in (("learning_rate", learning_rate), ("l2_penalty", l2_penalty)):
-        if isinstance(value, int | float) and not 0 <= value < math.inf:
-            raise UsageError(f"{name} must be a finite number of at least 0, not {value}.")
+    check_settings(learning_rate=learning_rate, l2_penalty=l2_penalty)
 
     def rate_of(state: KaldiState) -> Any:
         return learning_rate(state.steps) if callable(learning_rate) else learning_rate

@@ -5,6 +5,8 @@ from typing import Any
 
 import optax
 
+from nerv_jax.errors import check_amount
+
 
 class Rule(optax.GradientTransformationExtraArgs):
     """`init` and `update` as in Optax, so it also works in `optax.chain` and in your own loop.
@@ -42,3 +44,10 @@ class Rule(optax.GradientTransformationExtraArgs):
         rule.reduction, rule.learning_rate, rule.takes_rows = reduction, learning_rate, takes_rows
         rule.end_epoch, rule.averaged = end_epoch, averaged
         return rule
+
+
+def check_settings(**settings: Any) -> None:
+    """Refuse a negative or infinite setting. Schedules, arrays and None pass."""
+    for name, value in settings.items():
+        if isinstance(value, int | float):
+            check_amount(name, value)

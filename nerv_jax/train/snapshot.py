@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.errors import FormatError, UsageError
+from nerv_jax.errors import UsageError, check_version
 from nerv_jax.formats.run_folder import STATE_PREFIX
 from nerv_jax.graph.execution import Carry
 from nerv_jax.params.placement import DEVICE
@@ -51,8 +51,7 @@ def restore(
     arrays: ParamRepo, extra: Mapping[str, Any], like: TrainState, carry: Carry
 ) -> TrainState:
     """The saved state. `like` and `carry` give the structures, which are not stored."""
-    if extra["version"] > _VERSION:
-        raise FormatError(f"its training state has version {extra['version']}. Upgrade nerv-jax.")
+    check_version("its training state", extra["version"], _VERSION)
     saved = {id: value.shape for id, value in arrays.items() if not id.startswith(STATE_PREFIX)}
     if saved != {id: value.shape for id, value in like.params.items()}:
         raise UsageError("it holds the parameters of another model.")

@@ -1,7 +1,6 @@
 """Fine-tuning a speech model on labelled frames."""
 
 import dataclasses
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nerv_jax.config import overrides
 from nerv_jax.config.classes import OptimizationConfig, TrainerConfig
 from nerv_jax.config.recipe import trainer_options
 from nerv_jax.data.batch import Batches
@@ -52,7 +52,6 @@ Labels = PathLike | Mapping[str, Any]
 _LEARNING_RATE = 0.008
 _FRAMES_A_BATCH = 256
 _UTTERANCES_A_BATCH = 4
-_NO_RATE = sys.float_info.min  # a config must have a rate, so this one stands for none
 
 
 def fine_tune(
@@ -91,7 +90,11 @@ def fine_tune(
             The rule is `optim.kaldi` unless `method` names another; `weight_decay` is its L2.
         on_epoch: is called with each report, whose metrics hold the frame "accuracy".
     """
-    config = (config or TrainerConfig(opt_config={"learning_rate": _NO_RATE})).override(settings)
+    settings = [settings] if isinstance(settings, str) else list(settings)
+    has_rate = config is not None
+    config = config or TrainerConfig(opt_config={"learning_rate": _LEARNING_RATE})
+    config = config.override(settings)
+    has_rate = has_rate or overrides.sets("opt_config.learning_rate", settings)
     epochs = config.run.epochs if epochs is None else epochs
     check_count("epochs", epochs)
     if config.has("model_config") or config.has("text"):
@@ -106,7 +109,7 @@ def fine_tune(
     task = _Task(start, models.as_transform(feature_transform, start), frozen)
     known = open_labels(labels, label_map)
     train = task.examples(features, known)
-    options = _with_defaults(config.opt_config, task, train)
+    options = _with_defaults(config.opt_config, task, train, has_rate)
     seed = config.seed % 2**32
     valid = None
     if valid_features is not None:
@@ -233,14 +236,16 @@ def _frozen(model: Model, options: OptimizationConfig) -> set[str]:
     return fixed | set(match_ids(options.frozen, specs, "the network"))
 
 
-def _with_defaults(options: OptimizationConfig, task: _Task, data: _Examples) -> Any:
+def _with_defaults(
+    options: OptimizationConfig, task: _Task, data: _Examples, has_rate: bool
+) -> Any:
     method = options.method or "kaldi"
     check_choice("opt_config.method", method, ("kaldi", "sgd", "adam"))
     size = _FRAMES_A_BATCH if task.tail else _UTTERANCES_A_BATCH
     size = options.batch_size if options.has("batch_size") else size
     if method == "kaldi" and options.clip_norm:
         raise ConfigError("Kaldi's rule has no clip_norm. Set method to 'sgd' or 'adam'.")
-    if options.learning_rate != _NO_RATE:
+    if has_rate:
         return options.replace(method=method, batch_size=size)
     if method != "kaldi":
         raise ConfigError(f"The method {method!r} needs a rate: --set learning_rate=VALUE.")

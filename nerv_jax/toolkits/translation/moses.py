@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from nerv_jax.decode.rescoring import BARS
 from nerv_jax.toolkits.translation.translator import Translation
-
-_BARS = "|||"
 
 
 def n_best_lines(sentences: Iterable[Sequence[Translation]], first: int = 0) -> Iterator[str]:
@@ -13,13 +12,13 @@ def n_best_lines(sentences: Iterable[Sequence[Translation]], first: int = 0) -> 
         for translation in translations:
             features = " ".join(f"F{n}= {x:.6f}" for n, x in enumerate(translation.model_scores))
             fields = (number, aligned_line(translation), features, f"{translation.score:.6f}")
-            yield f" {_BARS} ".join(map(str, fields))
+            yield f" {BARS} ".join(map(str, fields))
 
 
 def aligned_line(translation: Translation) -> str:
     """The text, and if it has an alignment `||| 0-0 2-1`: each word's most attended source word."""
-    text = translation.text.replace(_BARS, "&#124;" * 3)  # Moses's own escape
+    text = translation.text.replace(BARS, "&#124;" * 3)  # Moses's own escape
     if translation.alignment is None:
         return text
     pairs = sorted((source, n) for n, source in enumerate(translation.alignment.argmax(axis=1)))
-    return f"{text} {_BARS} " + " ".join(f"{source}-{target}" for source, target in pairs)
+    return f"{text} {BARS} " + " ".join(f"{source}-{target}" for source, target in pairs)

@@ -1,17 +1,15 @@
 """`Translator`: translation models with their vocabularies, on lines of text."""
 
-import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
 
 from nerv_jax.data.batch import Batches
-from nerv_jax.errors import DataError, NervWarning, UsageError, check_count
+from nerv_jax.errors import DataError, NervWarning, UsageError, check_amount, check_count
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.api import load_model
 from nerv_jax.graph import checks, padding
@@ -82,7 +80,7 @@ class Translator:
                 "one model, and a weight for each."
             )
         for weight in self._weights:
-            _check_number("A model's weight", weight, zero=False)
+            check_amount("A model's weight", weight, may_be_zero=False)
         words = [WordIds(path) for path in vocabs]
         self.models = tuple(item if isinstance(item, Model) else load_model(item) for item in given)
         self._steps = tuple(
@@ -207,8 +205,8 @@ class Translator:
     def _run(
         self, search: Search, lines: Iterable[str], normalize: float, factor: float, batch_size: int
     ) -> list[list[Translation]]:
-        _check_number("normalize", normalize, zero=True)
-        _check_number("max_length_factor", factor, zero=False)
+        check_amount("normalize", normalize)
+        check_amount("max_length_factor", factor, may_be_zero=False)
         sentences = self._encode(lines, self._source)
         results: list[list[Translation]] = [[] for _ in sentences]
         for chosen, slots in self._groups(list(map(len, sentences)), batch_size, "translate"):
@@ -241,12 +239,6 @@ class Translator:
 def _search_length(length: int) -> int:
     """A power of two: padding the source costs a search little, and compiling it much."""
     return max(_SHORTEST, 1 << (length - 1).bit_length())
-
-
-def _check_number(what: str, value: object, *, zero: bool) -> None:
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf or not (value or zero):
-        wanted = "of at least 0" if zero else "above 0"
-        raise UsageError(f"{what} must be a number {wanted}, not {value!r}.")
 
 
 def _common_traits(models: Sequence[Model]) -> tuple[list[int], bool]:

@@ -1,6 +1,6 @@
 """The helpers for plain layers and pooling. Names and defaults are Paddle's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nerv_jax.toolkits.paddle.script.attributes import (
@@ -168,43 +168,31 @@ def pooling_layer(
     )
 
 
-def last_seq(
-    input: LayerOutput,
-    name: Name = None,
-    agg_level: str = "non-seq",
-    stride: int = -1,
-    layer_attr: Any = None,
-) -> LayerOutput:
-    """The last step of each sequence."""
-    return make_layer(
-        named(name, "last_seq"),
-        "seqlastins",
-        [input],
-        size_of(input),
-        trans_type=agg_level,
-        seq_pool_stride=stride,
-        layer_attr=layer_attr,
-    )
+def _end_of_sequence(kind: str, **fields: Any) -> Callable[..., LayerOutput]:
+    def helper(
+        input: LayerOutput,
+        name: Name = None,
+        agg_level: str = "non-seq",
+        stride: int = -1,
+        layer_attr: Any = None,
+    ) -> LayerOutput:
+        return make_layer(
+            named(name, kind),
+            "seqlastins",
+            [input],
+            size_of(input),
+            trans_type=agg_level,
+            seq_pool_stride=stride,
+            layer_attr=layer_attr,
+            **fields,
+        )
+
+    helper.__name__ = helper.__qualname__ = kind  # for errors in a script's calls
+    return helper
 
 
-def first_seq(
-    input: LayerOutput,
-    name: Name = None,
-    agg_level: str = "non-seq",
-    stride: int = -1,
-    layer_attr: Any = None,
-) -> LayerOutput:
-    """The first step of each sequence."""
-    return make_layer(
-        named(name, "first_seq"),
-        "seqlastins",
-        [input],
-        size_of(input),
-        trans_type=agg_level,
-        seq_pool_stride=stride,
-        select_first=True,
-        layer_attr=layer_attr,
-    )
+last_seq = _end_of_sequence("last_seq")
+first_seq = _end_of_sequence("first_seq", select_first=True)
 
 
 def expand_layer(

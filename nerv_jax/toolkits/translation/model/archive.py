@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.errors import FormatError, NervWarning
+from nerv_jax.errors import FormatError, NervWarning, check_version
 from nerv_jax.formats import registry
 from nerv_jax.graph.model import Model
 from nerv_jax.params.repo import ParamRepo, adopt
@@ -93,11 +93,7 @@ def model_arrays(model: Model) -> ParamRepo:
 def _notes(model: Model) -> Mapping[str, Any]:
     """`model.metadata["translation"]`, if this release can read it."""
     notes = model.metadata.get("translation", {})
-    if notes.get("version", _VERSION) != _VERSION:
-        raise FormatError(
-            f"The translation model has format version {notes['version']!r}, and this nerv_jax "
-            f"reads version {_VERSION}. Upgrade nerv_jax."
-        )
+    check_version("The translation model", notes.get("version", _VERSION), _VERSION)
     return notes
 
 
