@@ -57,11 +57,13 @@ FAMILIES = [
     "translation.model.family:FAMILY",
 ]
 
-# What builds the parts of a config that are a toolkit's own.
-CONFIG_BUILDERS = {
+# Functions that a config or a command of the engine may need, by what needs them.
+FUNCTIONS = {
     "model_config.layers": "paddle.builder.network:build_network",
     "opt_config without a method": "paddle.builder.optimizer:build_paddle_optimizer",
     "a config script": "paddle.script.runner:run_script",
+    "train --model": "speech.fine_tune:fine_tune",
+    "score --source": "translation.translator:Translator",
 }
 
 
@@ -71,8 +73,8 @@ def load(target: str) -> Any:
     return pkgutil.resolve_name(f"nerv_jax.toolkits.{module}:{attribute}")
 
 
-def config_builder(part: str) -> Any:
-    """The function that builds `part` of a config."""
-    if part not in CONFIG_BUILDERS:
-        raise UsageError(f"This copy of nerv_jax lacks the toolkit that reads {part}.")
-    return load(CONFIG_BUILDERS[part])
+def function_for(need: str) -> Any:
+    """The function of `FUNCTIONS` for `need`."""
+    if need not in FUNCTIONS:
+        raise UsageError(f"This copy of nerv_jax lacks the toolkit for {need}.")
+    return load(FUNCTIONS[need])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from nerv_jax.errors import UsageError
+from nerv_jax.toolkit_tables import function_for
 
 if TYPE_CHECKING:
     from nerv_jax.train.state import Report
@@ -57,13 +58,12 @@ def train(
 
     from nerv_jax.config.classes import TrainerConfig
     from nerv_jax.config.recipe import find_config
-    from nerv_jax.toolkits.speech.fine_tune import fine_tune
 
     _refuse({"unit": unit, "resume": resume}, "is for language models, not for --model")
     if labels is None:
         raise UsageError("Fine-tuning needs --labels, with a class for each frame of --train.")
     recipe = TrainerConfig.from_file(find_config(config)) if config else None
-    fine_tune(
+    function_for("train --model")(
         model, train, labels, out,
         valid_features=valid, valid_labels=valid_labels, label_map=label_map,
         feature_transform=feature_transform, epochs=epochs, config=recipe, settings=changes,

@@ -69,7 +69,7 @@ def score_pairs(model: Path, target: str, source: str, vocabs: tuple[Path, Path]
     """Print the log-probability of each line of `target`, given that line of `source`."""
     from nerv_jax.errors import DataError, UsageError
     from nerv_jax.files.text import read_lines
-    from nerv_jax.toolkits.translation.translator import Translator
+    from nerv_jax.toolkit_tables import function_for
 
     if source == target == "-":
         raise UsageError("Only one side can come from stdin. Name a file for the other.")
@@ -79,7 +79,8 @@ def score_pairs(model: Path, target: str, source: str, vocabs: tuple[Path, Path]
             f"{source} has {len(sources)} lines and {target} has {len(targets)}. Line k of one "
             "must be the translation of line k of the other."
         )
-    _print(f"{score:.6f}" for score in Translator(model, vocabs).score(sources, targets))
+    translator = function_for("score --source")(model, vocabs)
+    _print(f"{score:.6f}" for score in translator.score(sources, targets))
 
 
 def _print(lines: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from nerv_jax.config import overrides, spellings
 from nerv_jax.config.view import ConfigView, parse, view_of
 from nerv_jax.errors import ConfigError, MissingKeyError, nearest
 from nerv_jax.files.paths import PathLike
-from nerv_jax.toolkit_tables import config_builder
+from nerv_jax.toolkit_tables import function_for
 
 if TYPE_CHECKING:
     import optax
@@ -68,7 +68,7 @@ class ModelConfig(ConfigView):
             return build_language_model(self.language_model, vocab_size)
         if self.has("graph"):
             return _build_graph(self.graph)
-        return config_builder("model_config.layers")(self)
+        return function_for("model_config.layers")(self)
 
 
 def _build_graph(graph: ConfigView) -> "Network":
@@ -109,7 +109,7 @@ class OptimizationConfig(ConfigView):
         root = view_of(self._root)
         if parameters is None:
             parameters = root.model_config.parameters if isinstance(root, TrainerConfig) else {}
-        return config_builder("opt_config without a method")(self, parameters)
+        return function_for("opt_config without a method")(self, parameters)
 
 
 class TrainerConfig(ConfigView):
@@ -136,7 +136,7 @@ class TrainerConfig(ConfigView):
         """
         spelling, content = spellings.read_source(path)
         if spelling == "script" and allow_script is True:
-            return view_of(config_builder("a config script")(content, path, config_args or ""))
+            return view_of(function_for("a config script")(content, path, config_args or ""))
         if config_args and spelling != "script":
             raise ConfigError(f"{path} is no script, so it takes no config_args. Leave them out.")
         return parse(spelling, content, cls._kind, str(path))

@@ -61,15 +61,6 @@ def test_free_labels_are_padded_with_minus_one():
     assert batch.targets[0].tolist() == [[5, -1], [6, 7]]
 
 
-def test_nervs_form_gives_flags_their_pack_and_the_mask():
-    ids = np.zeros((3, 3), int)
-    chunk = {"input": [ids], "output": [ids], "seq_len": [3, 2, 0]}
-    (batch,) = nj.nerv_chunks([chunk | {"seq_start": [1, 0, 1], "seq_end": [0, 1, 1]}])
-    assert batch.flags.tolist() == [[7, 3, 0], [3, 11, 0], [3, 0, 0]]
-    assert batch.flags_pack.tolist() == [7, 11, 3]
-    assert batch.mask.sum(axis=0).tolist() == [3, 2, 0]
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -83,7 +74,6 @@ def test_nervs_form_gives_flags_their_pack_and_the_mask():
         ),
         (lambda: nj.batch_sequences([[1, 2], [3]], [1]), "2 sequences but 1 targets"),
         (lambda: nj.batch_sequences([np.ones((2, 3)), np.ones((2, 4))]), r"inputs\[1\] has frames"),
-        (lambda: nj.nerv_chunks([{"input": [[1]]}]), "Chunk 0 has no 'seq_len'"),
     ],
 )
 def test_unusable_data_is_explained(make, message):

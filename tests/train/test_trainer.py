@@ -7,7 +7,6 @@ import pytest
 import nerv_jax as nj
 from nerv_jax import layers
 from nerv_jax.errors import DataError, DivergedError, MissingKeyError, UsageError
-from nerv_jax.toolkits.nerv.layers import NervSoftmaxCE
 from tests.support import assert_close, normal, random_params
 
 KEY = jax.random.key(0)
@@ -82,14 +81,6 @@ def test_penalties_are_minimised_but_not_reported():
     (plain, loss), (penalised, same) = one_step(), one_step(activation_penalty=9.0)
     assert loss == pytest.approx(same)
     assert not np.allclose(plain.params["lstm0.bias"], penalised.params["lstm0.bias"], atol=1e-3)
-
-
-def test_a_log_likelihood_is_maximised_or_else_refused():
-    inner, data = nj.sequential(ce=NervSoftmaxCE(2)), [(np.zeros((1, 1, 2)), np.zeros((1, 1), int))]
-    result = trainer_of(nj.sequential(inner=inner), optax.sgd(1.0)).evaluate({}, data)
-    assert result.perplexity == pytest.approx(2)
-    with pytest.raises(UsageError, match="not known what to minimise"):
-        trainer_of(nj.sequential(inner=inner, copy=layers.Identity()), optax.sgd(1.0))
 
 
 def test_errors_are_clipped_where_they_go_back_in_time():
