@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/.library
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.docs
+	rm -rf build/site docs/generated
+	$(BIN)/python -m sphinx --quiet --fail-on-warning docs build/site
+
 bench: .venv/.peer
 	$(BIN)/python -m benchmarks.device_checks
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -25,6 +29,6 @@ bench: .venv/.peer
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.dev .venv/.peer: .venv/.%: .venv/.library
+.venv/.dev .venv/.docs .venv/.peer: .venv/.%: .venv/.library
 	$(INSTALL) --editable '.[$*]'
 	touch $@

@@ -79,7 +79,9 @@ def memory(folder: Path) -> None:
         settings = "epochs=1", "hidden=2", "num_layers=1", "max_words=20", "batch_size=512"
         arguments = command(folder / "text", folder / str(tokens), *settings)
         started, peak = time.perf_counter(), 0
-        process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
+        # Compiling sets the peak, so the second run must not find the first one's programs.
+        environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": ""}
+        process = subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
             peak = max([peak, *(int(row.split()[1]) for row in status if "RssAnon" in row)])

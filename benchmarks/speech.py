@@ -86,11 +86,10 @@ def compiled(array, x, kind):
 
 def write_system(folder, minutes):
     """A usual nnet1 system: 40 bands, 11 spliced frames, 6 by 2048 units and 2000 classes."""
-    from nerv_jax.layers.splice import Splice
-    from nerv_jax.toolkits.speech.features import write_features
-
     transform = nj.sequential(
-        splice=Splice(40, range(-5, 6)), shift=nj.layers.Bias(440), scale=nj.layers.Scale(440)
+        splice=nj.layers.Splice(40, range(-5, 6)),
+        shift=nj.layers.Bias(440),
+        scale=nj.layers.Scale(440),
     )
     nj.save_model(folder / "transform.nnet", initialised(transform))
     network = mlp([440, *[2048] * 6, 2000], nj.layers.Softmax())
@@ -101,7 +100,7 @@ def write_system(folder, minutes):
         total = int(6000 * length)
         ends = np.cumsum(rng.integers(200, 1200, total // 200 + 1))
         arrays = np.split(rng.standard_normal((total, 40), np.float32), ends[ends < total])
-        write_features(folder / f"{length}.ark", ((f"utt{k}", x) for k, x in enumerate(arrays)))
+        nj.write_features(folder / f"{length}.ark", ((f"utt{k}", x) for k, x in enumerate(arrays)))
 
 
 def forward(options):

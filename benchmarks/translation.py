@@ -22,7 +22,6 @@ import numpy as np
 
 import nerv_jax as nj
 from nerv_jax.toolkits.translation.model.network import Architecture
-from nerv_jax.toolkits.translation.translator import Translator
 
 PYMARIAN = shutil.which(os.environ.get("NERV_JAX_PYMARIAN", "pymarian"))
 
@@ -135,7 +134,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_model(folder, options)
-        translator = Translator(folder / "model.npz", [folder / "vocab.yml"] * 2, progress=False)
+        translator = nj.Translator(folder / "model.npz", [folder / "vocab.yml"] * 2, progress=False)
         tasks = {"score": score, "translate": translate}
         for task in options.tasks or tasks:
             tasks[task](folder, translator, options)

@@ -21,18 +21,12 @@ def test_the_python_blocks_of_a_page_run(page, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    linked = {
-        page: {
-            (page.parent / target).resolve()
-            for target in re.findall(
-                r"\]\((?!https?:)([\w./-]+)[)#]", page.read_text(encoding="utf-8")
-            )
-        }
-        for page in PAGES
-    }
-    assert not [target for targets in linked.values() for target in targets if not target.exists()]
-    assert {page.resolve() for page in PAGES[1:]} <= linked[PAGES[0]]
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if b">>> " in p.read_bytes()], ids=lambda p: p.stem
+)
+def test_the_sessions_of_a_page_give_what_it_shows(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert not doctest.testfile(str(page), module_relative=False, encoding="utf-8").failed
 
 
 def test_the_examples_in_docstrings_hold():

@@ -20,8 +20,8 @@ def as_layer(module: nnx.Module, dim_in: int | None = None) -> Layer:
     """A frame-wise NNX module, or an NNX recurrent cell, as a layer.
 
     A network does this by itself for a module whose input width it can find as `in_features`.
-    The layer's parameters start as copies of the module's `nnx.Param`s, and nothing else trains:
-    batch statistics stay as they are. Dropout follows the network's key.
+    The layer's parameters start as copies of the module's `nnx.Param` values, and nothing else
+    trains: batch statistics stay as they are. Dropout follows the network's key.
     """
     found = (getattr(part, "in_features", None) for part in (module, *_parts(module)))
     dim_in = dim_in or next((width for width in found if isinstance(width, int)), None)
