@@ -64,3 +64,11 @@ def outputs_and_gradients(network, params, inputs, flags=None, **options):
     gradient = jax.jit(jax.grad(total, argnums=(0, 1), has_aux=True, allow_int=True))
     (for_params, for_input), outputs = gradient(params, inputs[0])
     return outputs, dict(for_params), None if for_input.dtype == jax.dtypes.float0 else for_input
+
+
+def contents(folder):
+    """The mode and bytes of all that lies in `folder`, hidden files too."""
+    return {
+        path.relative_to(folder): (path.lstat().st_mode, path.is_file() and path.read_bytes())
+        for path in folder.rglob("*")
+    }

@@ -13,6 +13,7 @@ import typer
 
 from nerv_jax import __version__
 from nerv_jax.errors import NervError
+from nerv_jax.files.paths import explained
 
 _COMMANDS = {
     "train": "training:train",
@@ -88,3 +89,7 @@ def main(arguments: list[str] | None = None) -> None:
         # The reader has gone, as with `| head`; stop Python's own flush from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    except OSError as error:
+        message = explained(error, error.filename, "use") if error.filename else error
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(2)

@@ -89,10 +89,12 @@ def rescore(
 
 
 def _open(run: Path) -> tuple[Any, Any]:
+    from nerv_jax.data.vocabulary import FILE_NAME
+
     model = nj.load_model(run)
-    if not (run / "vocabulary.json").is_file():
+    if not (run.expanduser() / FILE_NAME).is_file():
         raise UsageError(
-            f"{run} has no vocabulary.json. Name the run folder of a language model; a "
+            f"{run} has no {FILE_NAME}. Name the run folder of a language model; a "
             "translation model is scored with --source and --vocabs."
         )
     return model, nj.Vocabulary.load(run)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from nerv_jax.config.view import ConfigView
 from nerv_jax.errors import ConfigError, MissingFileError, check_choice, nearest
-from nerv_jax.files.paths import PathLike
+from nerv_jax.files.paths import PathLike, expanded, is_there, os_errors
 
 if TYPE_CHECKING:
     from nerv_jax.graph.network import Network
@@ -23,9 +23,10 @@ _OPTIONAL_MODEL_FIELDS = ("input_dropout", "hidden_dropout", "init_scale")
 
 def find_config(name: PathLike) -> Path:
     """The file at that path, or else the recipe of that name, such as "ptb-small"."""
-    path = Path(name).expanduser()
-    if path.is_file() or len(path.parts) > 1:
-        return path
+    path = expanded(name)
+    with os_errors(name, "read"):
+        if len(path.parts) > 1 or (is_there(path) and not path.is_dir()):
+            return path
     folder = next(folder for folder in _RECIPE_FOLDERS if folder.is_dir())
     recipes = {file.stem: file for file in sorted(folder.glob("*.toml"))}
     if path.name.removesuffix(".toml") not in recipes:

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -11,9 +12,9 @@ from typing import IO
 import numpy as np
 
 from nerv_jax.data.vocabulary import Vocabulary, lines_of
-from nerv_jax.errors import DataError
+from nerv_jax.errors import DataError, FormatError, TargetExistsError
 from nerv_jax.files.atomic import atomic_target
-from nerv_jax.files.paths import PathLike, existing
+from nerv_jax.files.paths import PathLike, existing, local
 from nerv_jax.files.text import read_lines
 
 _VERSION = 1
@@ -42,10 +43,8 @@ class Corpus:
         if cache is None or path == "-":
             corpus = cls.from_lines(read_lines(path), vocabulary)
         else:
-            corpus = _cached(path, vocabulary, Path(cache))
-        if corpus.size == len(corpus.offsets) - 1:
-            raise DataError(f"{path} holds no text. Give a file with one sentence a line.")
-        return corpus
+            return _cached(path, vocabulary, local(cache))
+        return _with_text(corpus, path)
 
     @classmethod
     def from_lines(cls, lines: str | Iterable[str], vocabulary: Vocabulary) -> "Corpus":
@@ -61,23 +60,40 @@ class Corpus:
         return len(self.tokens) - 1
 
 
+def _with_text(corpus: Corpus, path: PathLike) -> Corpus:
+    if corpus.size == len(corpus.offsets) - 1:
+        raise DataError(f"{path} holds no text. Give a file with one sentence a line.")
+    return corpus
+
+
 def _cached(path: PathLike, vocabulary: Vocabulary, cache: Path) -> Corpus:
     source = existing(path).resolve()
     status = source.stat()
     identity = [_VERSION, str(source), status.st_size, status.st_mtime_ns, vocabulary.unit]
     digest = hashlib.sha256(json.dumps([identity, vocabulary.words]).encode()).hexdigest()
     folder = cache / digest[:16]
-    if not folder.exists():
-        with atomic_target(folder, overwrite=True) as draft:
-            draft.mkdir()
-            with (draft / "tokens").open("wb") as tokens, (draft / "offsets").open("wb") as offsets:
-                unknown = _encode(read_lines(path), vocabulary, tokens, offsets)
-            (draft / "unknown").write_text(str(unknown))
-    return Corpus(
-        np.memmap(folder / "tokens", "<i4", "r"),
-        np.memmap(folder / "offsets", "<i8", "r"),
-        int((folder / "unknown").read_text()),
-    )
+    # The entry may be there, or another process may make it meanwhile; it is then used as it is.
+    with suppress(TargetExistsError), atomic_target(folder, overwrite=False) as draft:
+        draft.mkdir()
+        with (draft / "tokens").open("wb") as tokens, (draft / "offsets").open("wb") as offsets:
+            unknown = _encode(read_lines(path), vocabulary, tokens, offsets)
+        (draft / "unknown").write_text(str(unknown))
+        _with_text(_mapped(draft), path)
+    return _with_text(_mapped(folder), path)
+
+
+def _mapped(folder: Path) -> Corpus:
+    try:
+        corpus = Corpus(
+            np.memmap(folder / "tokens", "<i4", "r"),
+            np.memmap(folder / "offsets", "<i8", "r"),
+            int((folder / "unknown").read_text()),
+        )
+        if corpus.offsets[-1] != corpus.size:
+            raise ValueError("it is cut short")
+    except (OSError, ValueError) as error:
+        raise FormatError(f"The cache {folder} is damaged ({error}). Delete it.") from None
+    return corpus
 
 
 def _encode(

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from nerv_jax.errors import (
     listing,
 )
 from nerv_jax.files.atomic import write_bytes
-from nerv_jax.files.paths import PathLike, existing
+from nerv_jax.files.paths import PathLike, existing, local
 from nerv_jax.files.text import read_lines, read_text
 
 EOS = "<eos>"
@@ -95,7 +94,7 @@ class Vocabulary:
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a `.json` file."""
-        if Path(path).suffix != ".json":
+        if local(path).suffix != ".json":
             raise UsageError(f"{path}: a vocabulary is saved as JSON. Give it the suffix .json.")
         write_bytes(path, self.to_json(), overwrite=overwrite)
 

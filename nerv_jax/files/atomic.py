@@ -1,52 +1,114 @@
-"""Writes that leave either the old file or the new one, whenever they are interrupted."""
+"""Writes that leave either the old file or the new one, whenever they are interrupted.
+
+A write is made in a hidden, private folder beside its target, and then takes the target's place.
+"""
 
 import ctypes
-import glob
+import errno
 import os
 import platform
+import re
 import secrets
 import shutil
-import threading
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import NamedTuple, TypeVar
 
-from nerv_jax.errors import TargetExistsError
-from nerv_jax.files.paths import PathLike, os_errors
+from nerv_jax.errors import NervError, TargetExistsError, UsageError
+from nerv_jax.files import inheritance
+from nerv_jax.files.paths import PathLike, is_there, local, os_errors
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-_SYNC_FILE_RANGE_WRITE = 2
-_ZERO = ctypes.c_int64(0)
-_FLUSH_SECONDS = 0.02
+_RETRIES = 5
+_DRAFT = re.compile(
+    r"\.(?P<name>.*)\.(?P<host>[0-9a-f]{8})\.(?P<process>\d{1,9})\.[0-9a-f]{8}\.draft"
+    r"(\.orbax-checkpoint-tmp.*)?",  # left by release 0.1.0
+    re.DOTALL,
+)
+
+_T = TypeVar("_T")
+# The files of a folder that its replacement may delete, as relative paths; None refuses it.
+OwnFiles = Callable[[Path], Collection[Path] | None]
+
+
+class _Write(NamedTuple):
+    given: PathLike
+    target: Path
+    draft: Path
+    overwrite: bool
+    own_files: OwnFiles | None
+
+
+class Drafts:
+    """Several writes, of which none takes its place before all are made. See `drafting`."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._rooms: dict[Path, Path] = {}
+        self._writes: list[_Write] = []
+
+    def add(self, path: PathLike, *, overwrite: bool, own_files: OwnFiles | None = None) -> Path:
+        """An unused absolute path, with the suffixes of `path`, for what is to replace it.
+
+        Without `own_files`, no folder is replaced. What they do not list stays in the folder.
+        """
+        with os_errors(path, "write"):
+            target = Path(os.path.realpath(local(path)))
+            _check(target, overwrite, own_files)
+            if target.parent not in self._rooms:
+                self._cleanup.enter_context(making_folder(target.parent))
+                room = target.with_name(
+                    f".{target.name[:50]}.{_host()}.{os.getpid()}.{secrets.token_hex(4)}.draft"
+                )
+                room.mkdir(0o700)
+                self._cleanup.callback(remove, room)
+                self._rooms[target.parent] = room
+        draft = self._rooms[target.parent] / f"{len(self._writes)}.{Path(path).name[-40:]}"
+        self._writes.append(_Write(path, target, draft, overwrite, own_files))
+        return draft
+
+    def _publish(self) -> None:
+        for write in self._writes:
+            with os_errors(write.given, "write"):
+                for entry in (*write.draft.rglob("*"), write.draft):
+                    _sync(entry)
+                _check(write.target, write.overwrite, write.own_files)  # it may have appeared
+        for write in self._writes:
+            with os_errors(write.given, "write"):
+                _replace(write)
+        for folder in self._rooms:
+            _sync(folder)
+
+    def _remove_abandoned(self) -> None:
+        for folder in self._rooms:
+            _remove_drafts(folder, _is_abandoned)
 
 
 @contextmanager
-def atomic_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
-    """Yield an unused absolute path beside `path`; the file or folder made there replaces it.
+def drafting() -> Iterator[Drafts]:
+    """On leaving without an error, the drafts take their places. Else nothing has changed."""
+    with ExitStack() as cleanup:
+        drafts = Drafts(cleanup)
+        try:
+            yield drafts
+        except OSError as error:
+            if not isinstance(error, NervError):  # they may be what fills the disk
+                drafts._remove_abandoned()
+            raise
+        drafts._publish()
+        drafts._remove_abandoned()
 
-    The caller decides whether an existing folder is one that may be replaced.
-    """
-    target = Path(path).expanduser().resolve()
-    recover(target)
-    _refuse_existing(target, overwrite)
-    stem = f".{target.name[:50]}.{zlib.crc32(platform.node().encode()):08x}"
-    draft = target.with_name(f"{stem}.{os.getpid()}.{secrets.token_hex(4)}.draft")
-    try:
-        with os_errors(path, "write"):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _remove_abandoned(target.parent, stem)
-            with _flushing(draft):
-                yield draft
-            _sync_tree(draft)
-            _refuse_existing(target, overwrite)
-            _publish(draft, target)
-            _sync(target.parent)
-    finally:
-        for leftover in draft.parent.glob(f"{glob.escape(draft.name)}*"):  # Orbax adds a suffix
-            _remove(leftover)
+
+@contextmanager
+def atomic_target(
+    path: PathLike, *, overwrite: bool, own_files: OwnFiles | None = None
+) -> Iterator[Path]:
+    """Yield an unused path; the file or folder made there replaces `path`. See `Drafts.add`."""
+    with os_errors(path, "write"), drafting() as drafts:
+        yield drafts.add(path, overwrite=overwrite, own_files=own_files)
 
 
 def write_bytes(path: PathLike, data: bytes, *, overwrite: bool) -> None:
@@ -55,112 +117,177 @@ def write_bytes(path: PathLike, data: bytes, *, overwrite: bool) -> None:
         draft.write_bytes(data)
 
 
-def reserve(file: IO[bytes], size: int) -> None:
-    """Claim the space of a file that will have `size` bytes, which makes writing it quicker."""
-    # Not os.posix_fallocate, which writes the whole file where the file system cannot do this.
-    if allocate := _system_call("fallocate"):
-        allocate(file.fileno(), 0, _ZERO, ctypes.c_int64(size))
-
-
-def recover(path: PathLike) -> None:
-    """Put back a folder that a replacement, killed between its two renames, had set aside."""
-    target = Path(path).expanduser().resolve()
-    if target.name and not target.exists() and _aside(target).exists():
-        _aside(target).rename(target)
-
-
-def remove_drafts(folder: Path) -> None:
-    """Delete what killed writes left in `folder`. Only for a folder that nobody else writes."""
-    for draft in folder.glob(".*.draft*"):
-        _remove(draft)
-
-
 @contextmanager
-def _flushing(draft: Path) -> Iterator[None]:
-    """Start a growing file on its way to disk while it is written, so the last flush is short."""
-    start_writing, written = _system_call("sync_file_range"), threading.Event()
-
-    def flush() -> None:
-        while start_writing and not written.wait(_FLUSH_SECONDS):
-            with suppress(OSError), draft.open("rb") as file:  # not there yet, or a folder
-                start_writing(file.fileno(), _ZERO, _ZERO, _SYNC_FILE_RANGE_WRITE)
-
-    thread = threading.Thread(target=flush, daemon=True)
-    thread.start()
+def making_folder(folder: Path) -> Iterator[None]:
+    """Make `folder` and its parents, and after an error take back those that are still empty."""
+    missing = [place for place in (folder, *folder.parents) if not is_there(place)]
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         yield
-    finally:
-        written.set()
-        thread.join()
-
-
-def _system_call(name: str) -> Any:
-    """A function of the C library that Python does not offer, or None."""
-    return getattr(ctypes.CDLL(None), name, None) if os.name == "posix" else None
-
-
-def _remove_abandoned(folder: Path, stem: str) -> None:
-    """Delete the drafts of this target that processes of this machine left when they died."""
-    for draft in folder.glob(f"{glob.escape(stem)}.*.draft*") if os.name == "posix" else ():
-        try:
-            os.kill(int(draft.name.removeprefix(stem).split(".")[1]), 0)  # only asks if it lives
-        except ProcessLookupError:
+    except BaseException:
+        for place in missing:
             with suppress(OSError):
-                _remove(draft)
-        except (PermissionError, ValueError, OverflowError):
-            continue
+                place.rmdir()
+        raise
 
 
-def _refuse_existing(target: Path, overwrite: bool) -> None:
-    if target.exists() and not overwrite:
+def standing(path: Path) -> Path:
+    """`path`; or, between the two renames of its replacement, the old folder that was set aside."""
+    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for some paths)
+        with suppress(OSError, ValueError):
+            if (aside := _aside(Path(os.path.realpath(path)))).is_dir():
+                return aside
+    return path
+
+
+def steadily(paths: Collection[PathLike], read: Callable[[], _T]) -> _T:
+    """`read()`, tried again if it fails while a folder at or in one of `paths` is replaced."""
+    for _ in range(_RETRIES):
+        before = list(map(_stamp, paths))
+        try:
+            return read()
+        except NervError:
+            if before == list(map(_stamp, paths)):
+                raise
+    return read()
+
+
+def tidy(path: Path) -> None:
+    """Undo what killed writes to `path` left. Only for one who holds the lock on it."""
+    target = Path(os.path.realpath(path))
+    if (old := standing(target)) != target:
+        old.rename(target)
+    _remove_drafts(target.parent, lambda draft: draft["name"] == target.name[:50])
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder of our own making, as far as the system allows."""
+    with suppress(OSError):
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+            return
+        for folder, _, _ in os.walk(path):
+            with suppress(OSError):
+                Path(folder).chmod(0o700)  # it may have taken after a read-only one
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _check(target: Path, overwrite: bool, own_files: OwnFiles | None) -> None:
+    old = standing(target)
+    if not is_there(old):
+        return
+    if old.is_dir() and own_files is None:
+        raise TargetExistsError(f"{target} is a folder, which a file never replaces. Name a file.")
+    if not old.is_dir() and not old.is_file():
+        raise TargetExistsError(f"{target} is a pipe or a device. Name a file.")
+    if old.is_dir() and own_files and any(old.iterdir()) and own_files(old) is None:
+        raise TargetExistsError(
+            f"{target} is a folder that is not just a checkpoint, so it is never replaced. "
+            "Name a new path, such as one inside it."
+        )
+    if not overwrite:
         raise TargetExistsError(
             f"{target} exists. Choose another name, or replace it with overwrite=True "
             "(--overwrite on the command line)."
         )
+    with suppress(FileNotFoundError):  # a process may have no current folder
+        if Path.cwd().is_relative_to(old):
+            raise UsageError(f"{target} holds the current folder. Replace it from outside.")
 
 
-def _publish(draft: Path, target: Path) -> None:
-    if not target.exists() or not (draft.is_dir() or target.is_dir()):
+def _replace(write: _Write) -> None:
+    target, draft, old = write.target, write.draft, standing(write.target)
+    if not old.exists():
         draft.replace(target)
-    elif draft.is_file():
+    elif draft.is_dir():
+        _replace_by_folder(write, old)
+    elif old.is_dir():
         raise TargetExistsError(f"{target} is a folder, which a file never replaces. Name a file.")
-    elif not _exchange(draft, target):
+    else:
+        inheritance.copy_access(old, draft)
+        draft.replace(target)
+
+
+def _replace_by_folder(write: _Write, old: Path) -> None:
+    target, draft, known = write.target, write.draft, set()
+    if old.is_dir() and write.own_files:
+        known = set(write.own_files(old) or ())
+        inheritance.copy_inner_access(old, draft, known)
+        known |= inheritance.carry_over(old, draft, known)
+    inheritance.copy_access(old, draft)
+    mode = draft.stat().st_mode
+    with suppress(OSError):
+        draft.chmod(mode | 0o700)  # or it could not be moved
+    if old != target or not _exchange(draft, target):
         aside = _aside(target)
-        _remove(aside)
-        target.rename(aside)
-        draft.rename(target)
-        _remove(aside)
+        if old == target:
+            remove(aside)
+            target.rename(aside)
+        try:
+            draft.rename(target)
+        except OSError:
+            aside.rename(target)
+            raise
+        with suppress(OSError):
+            aside.chmod(0o700)
+        aside.rename(draft)  # so that a half-deleted folder is never taken for the checkpoint
+    if draft.is_dir() and write.own_files:  # now the old folder, which may have gained a file
+        inheritance.carry_over(draft, target, known.union(write.own_files(draft) or ()))
+    with suppress(OSError):
+        target.chmod(mode)
 
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two paths in one step, where the system can."""
-    renameat2 = _system_call("renameat2")
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
     if renameat2 is None:
         return False
     return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 def _aside(target: Path) -> Path:
-    return target.with_name(f".{target.name[:200]}.replaced")
+    name = os.fsencode(target.name)
+    short = target.name if len(name) <= 200 else f"{target.name[:50]}.{zlib.crc32(name):08x}"
+    return target.with_name(f".{short}.replaced")
 
 
-def _sync_tree(path: Path) -> None:
-    for entry in [*(path.rglob("*") if path.is_dir() else ()), path]:
-        _sync(entry)
+def _stamp(path: PathLike) -> object:
+    with suppress(OSError, NervError):
+        folder = local(path)
+        places = [folder, *sorted(entry for entry in folder.iterdir() if entry.is_dir())]
+        return [(status.st_ino, status.st_ctime_ns) for status in map(Path.stat, places)]
+    return None
+
+
+def _host() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"
+
+
+def _is_abandoned(draft: re.Match[str]) -> bool:
+    """Whether a process of this machine left it when it died."""
+    if os.name == "posix" and draft["host"] == _host():
+        try:
+            os.kill(int(draft["process"]), 0)  # only asks if it lives
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _remove_drafts(folder: Path, is_wanted: Callable[[re.Match[str]], bool]) -> None:
+    for entry in folder.glob(".*.draft*"):
+        if (draft := _DRAFT.fullmatch(entry.name)) and is_wanted(draft):
+            remove(entry)
 
 
 def _sync(path: Path) -> None:
     if os.name != "posix":
         return
-    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        path.unlink()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # some file systems flush no folders, or nothing
+        if not path.is_dir() and error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise

@@ -1,11 +1,11 @@
 """Loading, saving and converting, whatever the format."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from nerv_jax.errors import ParamError, UsageError
+from nerv_jax.files.atomic import steadily
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats import models, registry
 from nerv_jax.formats.arrays import Arrays
@@ -23,9 +23,14 @@ def load_params(path: PathLike | Iterable[PathLike], ids: Patterns | None = None
     `ids` is an id, a glob or a list of them; only those arrays are read. Each must match. An id
     that is loaded from two files is an error.
     """
+    paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
+    ids = list(ids) if isinstance(ids, Iterator) else ids
+    return steadily(paths, lambda: _load_params(paths, ids))
+
+
+def _load_params(paths: list[PathLike], ids: Patterns | None) -> "ParamRepo":
     from nerv_jax.params.repo import ParamRepo
 
-    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     with ExitStack() as stack:
         sources = [stack.enter_context(registry.open_arrays(path)) for path in paths]
         if ids is not None:
@@ -73,7 +78,7 @@ def load_model(path: PathLike) -> "Model":
     These are our checkpoints and run folders, TNet, Kaldi nnet1 and PaddlePaddle v1 models, and
     translation models in `.npz` or Marian's `.bin`.
     """
-    return models.read(*registry.identify(path))
+    return steadily([path], lambda: models.read(*registry.identify(path)))
 
 
 def save_model(

@@ -88,6 +88,11 @@ def open_source(path: PathLike) -> Iterator[Source]:
         model = read(found, name)
         yield Source(found, name, Arrays.of(model.params), lambda: Structure.of(model))
         return
+    if name == "orbax":
+        with os_errors(found, "read"):
+            stored = orbax.open_checkpoint(found)
+        yield Source(found, name, registry.guarded(stored.arrays, found), lambda: stored.structure)
+        return
     with registry.open_arrays(found) as arrays:
         yield Source(found, name, arrays, cache(lambda: _structure(found, name, arrays)))
 
@@ -130,8 +135,6 @@ def _to_rebuild(path: PathLike, name: str, source: Source) -> Structure | None:
 
 
 def _structure(path: Path, name: str, arrays: Arrays) -> Structure | None:
-    if name == "orbax":
-        return orbax.read_structure(path)
     if registry.named(name).read_model is None and not _family_of(name, arrays.entries):
         return None
     try:

@@ -8,11 +8,10 @@ import io
 import tokenize
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -33,9 +32,7 @@ _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_hea
 
 class _Member(NamedTuple):
     info: zipfile.ZipInfo
-    start: int
     stored_dtype: np.dtype
-    fortran_order: bool
     entry: Entry
 
 
@@ -61,7 +58,7 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
 
         def read(id: str) -> np.ndarray:
             with reading(path, *zips.ERRORS):
-                return _read(file, archive, members[id])
+                return _read(archive, members[id])
 
         entries = {id: member.entry for id, member in members.items() if id not in pickled}
         yield Arrays.one_by_one(entries, read)
@@ -72,7 +69,7 @@ def _describe(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> _M
         head = io.BytesIO(stream.read(_MAX_HEADER))
     try:
         with warnings.catch_warnings(action="ignore"):  # about headers that Python 2 wrote
-            shape, fortran_order, stored_dtype = _HEADER_READERS[npy.read_magic(head)](head)
+            shape, _, stored_dtype = _HEADER_READERS[npy.read_magic(head)](head)
     except (ValueError, LookupError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise ValueError(f"{info.filename!r} has no .npy header ({error!s:.100})") from None
     noted = {}
@@ -89,24 +86,14 @@ def _describe(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> _M
     entry = Entry(checked_shape(shape), dtype, metadata)
     if not dtype.hasobject and entry.nbytes != (held := info.file_size - head.tell()):
         raise ValueError(f"{info.filename!r} claims to be {entry} and holds {held} bytes")
-    return _Member(info, head.tell(), stored_dtype, fortran_order, entry)
+    return _Member(info, stored_dtype, entry)
 
 
-def _read(file: IO[bytes], archive: zipfile.ZipFile, member: _Member) -> np.ndarray:
-    info, shape = member.info, member.entry.shape
-    array = np.ndarray(shape[::-1] if member.fortran_order else shape, member.stored_dtype)
-    with ExitStack() as stack:
-        if info.compress_type == zipfile.ZIP_STORED:  # zipfile would copy every byte once more
-            file.seek(zips.data_offset(file, info))
-        stream: Any = stack.enter_context(archive.open(info)) if info.compress_type else file
-        checksum = zlib.crc32(stream.read(member.start))
-        for block in _blocks(array):
-            if stream.readinto(block) < len(block):
-                raise ValueError(f"{info.filename!r} ends early")
-            checksum = zlib.crc32(block, checksum)
-    if checksum != info.CRC:
-        raise ValueError(f"the CRC of {info.filename!r} is wrong")
-    return array.T if member.fortran_order else array
+def _read(archive: zipfile.ZipFile, member: _Member) -> np.ndarray:
+    # zipfile checks the CRC at the member's end. NumPy warns of headers that Python 2 wrote.
+    with archive.open(member.info) as stream, warnings.catch_warnings(action="ignore"):
+        array = npy.read_array(stream, allow_pickle=False)
+    return array if array.dtype == member.stored_dtype else array.view(member.stored_dtype)
 
 
 def _blocks(array: np.ndarray) -> Iterator[memoryview]:

@@ -18,7 +18,7 @@ toolkit's, in `toolkit_tables.FORMATS`. Its functions are plain:
 import difflib
 import pkgutil
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,9 +27,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nerv_jax import toolkit_tables
-from nerv_jax.errors import FormatError, TargetExistsError, UsageError, check_choice
-from nerv_jax.files.atomic import atomic_target, recover
-from nerv_jax.files.paths import PathLike, existing, os_errors
+from nerv_jax.errors import FormatError, UsageError, check_choice
+from nerv_jax.files.atomic import OwnFiles, atomic_target, standing
+from nerv_jax.files.paths import PathLike, existing, expanded, local, os_errors
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.table import FORMATS
 
@@ -46,7 +46,7 @@ class Format:
     write_arrays: Callable[[Path, Arrays], None] | None = None
     read_model: Callable[[Path], "Model"] | None = None
     write_model: Callable[[Path, "Model"], None] | None = None
-    replaces_folders: bool = False  # `overwrite` may replace a folder that it recognises
+    own_files: OwnFiles | None = None  # of a folder that it recognises: what `overwrite` deletes
 
 
 # Whoever types one of these does not expect an Orbax folder.
@@ -75,8 +75,7 @@ def named(name: str) -> Format:
 def identify(path: PathLike) -> tuple[Path, str]:
     """The path as readers take it, and the name of the format that its content is in."""
     with os_errors(path, "read"):
-        recover(path)
-        found = existing(path)
+        found = existing(standing(expanded(path)))
         if name := _recognised(found):
             return found, name
         head = _head(found)
@@ -105,13 +104,18 @@ def open_arrays(path: PathLike) -> Iterator[Arrays]:
     with ExitStack() as stack:
         with os_errors(found, "read"):
             arrays = stack.enter_context(format.open_arrays(found))
-        one_reader = threading.Lock()  # they would share one position in the file
+        yield guarded(arrays, found)
 
-        def read(ids: Sequence[str]) -> list[np.ndarray]:
-            with one_reader, os_errors(found, "read"):
-                return arrays.read(ids)
 
-        yield Arrays(arrays.entries, read)
+def guarded(arrays: Arrays, path: Path) -> Arrays:
+    """The arrays of an open file, safe for threads and with the system's errors explained."""
+    one_reader = threading.Lock()  # they would share one position in the file
+
+    def read(ids: Sequence[str]) -> list[np.ndarray]:
+        with one_reader, os_errors(path, "read"):
+            return arrays.read(ids)
+
+    return Arrays(arrays.entries, read)
 
 
 def name_for_target(path: PathLike, format: str | None, metadata: Container[str] = ()) -> str:
@@ -122,7 +126,7 @@ def name_for_target(path: PathLike, format: str | None, metadata: Container[str]
     if format is not None:
         check_choice("format", format, FORMATS)
         return format
-    file_name, suffix = Path(path).name.lower(), Path(path).suffix.lower()
+    file_name, suffix = local(path).name.lower(), Path(path).suffix.lower()
     suffixes: dict[str, str] = {}
     for name, (_, *own) in FORMATS.items():
         suffixes |= {known: name for known in own if known not in suffixes or name in metadata}
@@ -153,25 +157,17 @@ def write_arrays(path: PathLike, name: str, arrays: Arrays, overwrite: bool) -> 
 @contextmanager
 def new_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
     """`atomic_target` for a writer. It replaces no folder but an empty one or a checkpoint."""
-    target = Path(path).expanduser()
-    with os_errors(path, "write"):
-        if overwrite and target.is_dir() and any(target.iterdir()) and not _is_checkpoint(target):
-            raise TargetExistsError(
-                f"{target} is a folder that is not just a checkpoint, so it is never replaced. "
-                "Name a new path, such as one inside it."
-            )
-    with atomic_target(path, overwrite=overwrite) as draft:
+    with atomic_target(path, overwrite=overwrite, own_files=_own_files) as draft:
         try:
             yield draft
         except FormatError as error:
-            raise FormatError(f"Cannot write {target}: {error}") from error
+            raise FormatError(f"Cannot write {local(path)}: {error}") from error
 
 
-def _is_checkpoint(folder: Path) -> bool:
+def _own_files(folder: Path) -> Collection[Path] | None:
     name = _recognised(folder)
-    if name == "orbax":  # which also recognises a folder of several checkpoints
-        return (folder / "_METADATA").is_file()
-    return name is not None and named(name).replaces_folders
+    own_files = named(name).own_files if name else None
+    return own_files(folder) if own_files else None
 
 
 def _head(path: Path) -> bytes:

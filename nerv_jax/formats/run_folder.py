@@ -1,27 +1,22 @@
 """A training run's folder, read as the model of its best checkpoint."""
 
 import json
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nerv_jax import errors
 from nerv_jax.errors import FormatError
-from nerv_jax.files.atomic import recover
+from nerv_jax.files.atomic import standing
 from nerv_jax.formats import orbax
+from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.registry import Format
+from nerv_jax.formats.run_layout import BEST, LAST, MARKER, STATE_PREFIX
 
 if TYPE_CHECKING:
     from nerv_jax.graph.model import Model
 
 VERSION = 1
-MARKER = "run.json"
-CONFIG = "config.toml"
-METRICS = "metrics.jsonl"
-BEST = "checkpoints/best"
-LAST = "checkpoints/last"
-# In the last checkpoint, what is not a parameter has an id that begins with this.
-STATE_PREFIX = "<state>/"
 
 
 def check_version(folder: Path) -> None:
@@ -35,28 +30,32 @@ def check_version(folder: Path) -> None:
     errors.check_version(folder, version, VERSION)
 
 
+def saved(folder: Path, name: str) -> Path | None:
+    """Where the checkpoint `name` of a run is, if it has one."""
+    place = standing(folder / name)
+    return place if place.exists() else None
+
+
 def _checkpoint(folder: Path) -> Path:
     check_version(folder)
-    for name in (BEST, LAST):
-        recover(folder / name)
-        if (folder / name).exists():
-            return folder / name
+    if found := saved(folder, BEST) or saved(folder, LAST):
+        return found
     raise FormatError(f"{folder} has no checkpoint yet. Let the run finish an epoch, or resume it.")
 
 
 def _read_model(folder: Path) -> "Model":
-    assert orbax.FORMAT.read_model is not None
-    return orbax.FORMAT.read_model(_checkpoint(folder))
+    return orbax.read_model(_checkpoint(folder))
 
 
-def _open_arrays(folder: Path) -> Any:
-    assert orbax.FORMAT.open_arrays is not None
-    with orbax.FORMAT.open_arrays(_checkpoint(folder)) as arrays:
-        yield arrays.select(id for id in arrays.entries if not id.startswith(STATE_PREFIX))
+def _open_arrays(folder: Path) -> AbstractContextManager[Arrays]:
+    arrays = orbax.open_checkpoint(_checkpoint(folder)).arrays
+    return nullcontext(
+        arrays.select(id for id in arrays.entries if not id.startswith(STATE_PREFIX))
+    )
 
 
 FORMAT = Format(
     recognise=lambda path, head: (path / MARKER).is_file(),
-    open_arrays=contextmanager(_open_arrays),
+    open_arrays=_open_arrays,
     read_model=_read_model,
 )

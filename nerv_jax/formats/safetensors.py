@@ -12,7 +12,6 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from nerv_jax.errors import FormatError
-from nerv_jax.files.atomic import reserve
 from nerv_jax.formats import notes
 from nerv_jax.formats.arrays import Arrays, Entry, raw_bytes
 from nerv_jax.formats.headers import checked_shape, is_utf8, read_array, read_exactly, reading
@@ -78,7 +77,6 @@ def _write_arrays(path: Path, arrays: Arrays) -> None:
     if len(text) > _MAX_HEADER:
         raise FormatError("safetensors cannot hold 100 MB of ids and metadata. Write Orbax.")
     with path.open("wb") as file:
-        reserve(file, 8 + len(text) + end)
         file.write(len(text).to_bytes(8, "little") + text)
         arrays.for_each(lambda _, array: file.write(raw_bytes(array).data))
 

@@ -86,7 +86,6 @@ def fit(
     with ExitStack() as stack:
         saver = None
         if folder:
-            folder.write_files()
             signals = stack.enter_context(_caught_signals())
             saver = _Saver(training, folder, 60 * checkpoint_minutes, signals)
         while not stopping.is_done(state.history):
@@ -95,7 +94,8 @@ def fit(
                 saver.save(state)
             if stopping.callback and _is_true(stopping.callback(state, report)):
                 break
-        if saver:
+        if folder and saver:
+            folder.take_over(state.history)
             saver.stop_if_asked()
     return state, state.history
 

@@ -1,6 +1,7 @@
 """Writing a run folder: one writer at a time, checkpoints in the background."""
 
 import json
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,60 +13,92 @@ import filelock
 import jax
 
 from nerv_jax.errors import FileError, FormatError, TargetExistsError, UsageError
-from nerv_jax.files.atomic import recover, remove_drafts, write_bytes
-from nerv_jax.files.paths import PathLike, os_errors
+from nerv_jax.files import atomic
+from nerv_jax.files.paths import PathLike, is_there, local, os_errors
 from nerv_jax.formats import orbax
-from nerv_jax.formats import run_folder as layout
-from nerv_jax.formats.api import load_model, load_params
+from nerv_jax.formats import run_layout as layout
+from nerv_jax.formats.run_folder import VERSION, check_version, saved
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.train import curves, snapshot
 from nerv_jax.train.state import History, TrainState
 
-_LOCK = ".lock"
-CACHE = "cache"
-
 
 class RunFolder:
-    """An open run folder. With several processes, all read it and process 0 writes."""
+    """An open run folder. With several processes, all read it and process 0 writes.
+
+    Until the first `save`, nothing that was in the folder is changed.
+    """
 
     def __init__(self, path: Path, writer: ThreadPoolExecutor, tensorboard: Any) -> None:
         self.path = path
         self.writes = jax.process_index() == 0
         self.model_metadata: Mapping[str, Any] = {}
-        self.files: Mapping[str, bytes] = {}
+        self.best_loss: float | None = None
+        self.is_taken_over = False
         self._writer, self._tensorboard = writer, tensorboard
         self._pending: Future[None] | None = None
-        self.best_loss: float | None = None
+        self._files: dict[str, bytes] = {}
+        self.provisional: list[Path] = []  # what to delete if the run fails before it saves
 
     @property
     def has_checkpoint(self) -> bool:
-        recover(self.path / layout.LAST)
-        return (self.path / layout.LAST).exists()
+        return saved(self.path, layout.LAST) is not None
 
-    def write_files(self) -> None:
-        """Write `files`, once it is certain that they describe the run in this folder."""
-        for name, content in self.files.items() if self.writes else ():
-            write_bytes(self.path / name, content, overwrite=True)
+    def keep(self, name: str, content: bytes) -> None:
+        """Write a file that describes the run. An older one stays until the first `save`."""
+        if self.writes and not (self.path / name).exists():
+            self.provisional.append(self.path / name)
+            atomic.write_bytes(self.path / name, content, overwrite=False)
+        else:
+            self._files[name] = content
+
+    @contextmanager
+    def cache(self) -> Iterator[Path]:
+        """A folder for `Corpus.read`. The other processes get a temporary one."""
+        if not self.writes:
+            # What is mapped from it stays readable after it is deleted.
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                yield Path(scratch)
+            return
+        folder = self.path / layout.CACHE / "process-0"
+
+        def entries() -> list[Path]:
+            return [x for x in (folder.parent, folder, *folder.glob("[!.]*")) if x.exists()]
+
+        before = entries()
+        yield folder
+        self.provisional += [entry for entry in entries() if entry not in before]
 
     def restore(self, like: TrainState, network: Network, carry: Carry) -> TrainState:
         """The last checkpoint, which must be of this network and of `like`'s optimiser."""
-        path = self.path / layout.LAST
         try:
-            if (load_model(path).network if orbax.read_structure(path) else network) != network:
-                raise UsageError("it holds another model.")
-            state = snapshot.restore(load_params(path), orbax.read_extra(path), like, carry)
+            with os_errors(self.path, "read"):
+                last = orbax.open_checkpoint(atomic.standing(self.path / layout.LAST))
+                if last.structure and Network.from_dict(dict(last.structure.network)) != network:
+                    raise UsageError("it holds another model.")
+                state = snapshot.restore(last.arrays.to_repo(), last.extra, like, carry)
+                if best := saved(self.path, layout.BEST):
+                    self.best_loss = orbax.open_checkpoint(best).extra.get("valid_loss")
         except UsageError as error:
             raise UsageError(
                 f"Cannot resume {self.path}: {error} Use the run's own settings, or a new folder."
             ) from None
-        recover(self.path / layout.BEST)
-        if (self.path / layout.BEST).exists():
-            self.best_loss = orbax.read_extra(self.path / layout.BEST)["valid_loss"]
-        if self.writes:  # a kill may have come between the checkpoint and its metrics
-            self._write_history(state.history)
         return state
+
+    def take_over(self, history: History) -> None:
+        """Make the folder that of this run, now that nothing can refuse it any more."""
+        if self.is_taken_over or not self.writes:
+            return
+        self.is_taken_over = True
+        own = layout.MARKER, layout.BEST, layout.LAST, layout.METRICS, layout.CURVES, *self._files
+        with os_errors(self.path, "write"):
+            for name in own:
+                atomic.tidy(self.path / name)
+        for name, content in self._files.items():
+            atomic.write_bytes(self.path / name, content, overwrite=True)
+        self._write_history(history)  # a kill may have come between a checkpoint and its metrics
 
     def save(self, state: TrainState, model: Model, frozen: frozenset[str]) -> None:
         """Copy the state to the host now, and write it while training goes on."""
@@ -77,6 +110,8 @@ class RunFolder:
         loss, best = history[-1].valid_loss if ends_epoch else None, None
         if ends_epoch and (self.best_loss is None or (loss is not None and loss <= self.best_loss)):
             self.best_loss, best = loss, snapshot.on_host(model.params, frozen)
+
+        self.take_over(History(history[:-1] if ends_epoch else history))
 
         def write_checkpoint(name: str, repo: Any, extra: Any) -> None:
             held = Model(model.network, repo.select(list(model.params)), self.model_metadata)
@@ -103,13 +138,14 @@ class RunFolder:
     def _write_history(self, history: History) -> None:
         if history:
             lines = "".join(json.dumps(report.to_dict()) + "\n" for report in history)
-            write_bytes(self.path / layout.METRICS, lines.encode(), overwrite=True)
+            atomic.write_bytes(self.path / layout.METRICS, lines.encode(), overwrite=True)
             picture = curves.picture(history, "png")
-            write_bytes(self.path / "curves.png", picture, overwrite=True)
+            atomic.write_bytes(self.path / layout.CURVES, picture, overwrite=True)
 
     def _log(self, line: dict[str, Any]) -> None:
         if self._tensorboard:
-            log = self._tensorboard(str(self.path / "tensorboard"))
+            with os_errors(self.path / layout.TENSORBOARD, "write"):
+                log = self._tensorboard(str(self.path / layout.TENSORBOARD))
             for name, value in line.items():
                 if name != "epoch" and value is not None:
                     log.add_scalar(name, value, line["epoch"])
@@ -119,47 +155,61 @@ class RunFolder:
 @contextmanager
 def open_run(path: PathLike, *, resume: bool, tensorboard: bool = False) -> Iterator[RunFolder]:
     """Lock a run folder. Unless `resume`, it must not hold a run that has saved anything."""
-    folder = Path(path).expanduser()
+    folder = local(path)
     log = _summary_writer() if tensorboard else None
     with ExitStack() as stack:
         run = RunFolder(folder, stack.enter_context(ThreadPoolExecutor(1)), log)
         with os_errors(folder, "write"):
             _refuse_foreign(folder)
             if run.writes:
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(_locked(folder))
-            if not resume and (run.has_checkpoint or (folder / layout.BEST).exists()):
+                stack.enter_context(atomic.making_folder(folder))
+                stack.enter_context(_locked(run))
+            if not resume and (run.has_checkpoint or saved(folder, layout.BEST)):
                 raise TargetExistsError(
                     f"{folder} already holds a run. Continue it with resume=True (--resume), or "
                     "choose another folder."
                 )
-            if run.writes:
-                marker = json.dumps({"version": layout.VERSION}).encode()
-                write_bytes(folder / layout.MARKER, marker, overwrite=True)
-                for place in (folder, folder / "checkpoints", *folder.glob(f"{CACHE}/*")):
-                    remove_drafts(place)
+            if not (folder / layout.MARKER).exists():
+                run.keep(layout.MARKER, json.dumps({"version": VERSION}).encode())
         stack.callback(run.wait)
         yield run
 
 
 def _refuse_foreign(folder: Path) -> None:
-    if (folder / layout.MARKER).exists():
-        layout.check_version(folder)
-    elif folder.is_file() or any(not entry.name.startswith(".") for entry in folder.glob("*")):
-        raise TargetExistsError(f"{folder} exists and is no run folder. Choose a new folder.")
+    if not is_there(folder):
+        return
+    # Listed first, as process 0 may be filling the folder, and it writes the marker first.
+    is_free = folder.is_dir() and all(entry.name.startswith(".") for entry in folder.iterdir())
+    if folder.is_dir() and (folder / layout.MARKER).exists():
+        check_version(folder)
+        if set(json.loads((folder / layout.MARKER).read_bytes())) == {"version"}:
+            return
+    elif is_free:
+        return
+    raise TargetExistsError(f"{folder} exists and is no run folder. Choose a new folder.")
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / _LOCK)
+def _locked(run: RunFolder) -> Iterator[None]:
+    """Hold the folder; and if the run fails before it saves, take back all that it added."""
+    file = run.path / layout.LOCK
+    is_new = not (run.path / layout.MARKER).exists()
+    if is_new and file.exists() and file.stat().st_size:  # locking would empty it
+        raise TargetExistsError(f"{file} belongs to another program. Choose a new folder.")
+    made = [] if file.exists() else [file]
+    lock = filelock.FileLock(file)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise FileError(
-            f"Another process is training in {folder}. Stop it first, or choose another folder."
+            f"Another process is training in {run.path}. Stop it first, or choose another folder."
         ) from None
     try:
         yield
+    except Exception:
+        for path in () if run.is_taken_over else reversed([*made, *run.provisional]):
+            atomic.remove(path)
+        raise
     finally:
         lock.release()
 

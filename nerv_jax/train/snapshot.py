@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nerv_jax.errors import UsageError, check_version
-from nerv_jax.formats.run_folder import STATE_PREFIX
+from nerv_jax.formats.run_layout import STATE_PREFIX
 from nerv_jax.graph.execution import Carry
 from nerv_jax.params.placement import DEVICE
 from nerv_jax.params.repo import ParamRepo, adopt

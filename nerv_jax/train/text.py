@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import jax
 
@@ -15,11 +14,11 @@ from nerv_jax.data.packing import pack_sequences
 from nerv_jax.data.stream import chunk_stream
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.errors import DataError, UsageError
-from nerv_jax.files.paths import PathLike, existing
+from nerv_jax.files.paths import PathLike, existing, local, os_errors
 from nerv_jax.files.text import read_lines
-from nerv_jax.formats import run_folder as layout
+from nerv_jax.formats import run_layout as layout
 from nerv_jax.train.fit import Stopping, fit
-from nerv_jax.train.run_folder import CACHE, RunFolder, open_run
+from nerv_jax.train.run_folder import RunFolder, open_run
 from nerv_jax.train.state import History, Report, TrainState
 from nerv_jax.train.trainer import Trainer, training_on
 
@@ -52,9 +51,10 @@ def train_language_model(
             raise UsageError(
                 f"{path} is a folder or a pipe. Name a text file, which may be gzipped."
             )
-    stored = Path(out).expanduser() / layout.CONFIG
+    stored = local(out) / layout.CONFIG
     if not isinstance(config, TrainerConfig):
-        config = config or (stored if resume and stored.exists() else "default")
+        with os_errors(out, "read"):
+            config = config or (stored if resume and stored.exists() else "default")
         config = TrainerConfig.from_file(find_config(config))
     config = config.override(settings)
     stopping = Stopping(config.run.epochs, config.run.patience or None, callback)
@@ -72,14 +72,11 @@ def train_language_model(
         state = trainer.init(jax.random.key(config.seed))
         _LOG.info(f"model: {sum(value.size for value in state.params.values()):,} parameters")
         folder.model_metadata = {INDEPENDENT: independent}
-        folder.files = {
-            layout.CONFIG: config.replace(format_version=config.format_version).to_toml().encode(),
-            vocabularies.FILE_NAME: vocabulary.to_json(),
-        }
-        minutes = config.run.checkpoint_minutes
-        return fit(training_on(trainer, train_data, valid_data), state, stopping, folder, minutes)[
-            1
-        ]
+        versioned = config.replace(format_version=config.format_version)
+        folder.keep(layout.CONFIG, versioned.to_toml().encode())
+        folder.keep(vocabularies.FILE_NAME, vocabulary.to_json())
+        training = training_on(trainer, train_data, valid_data)
+        return fit(training, state, stopping, folder, config.run.checkpoint_minutes)[1]
 
 
 def evaluation_batches(corpus: Corpus, independent: bool, slots: int = 0) -> Batches:
@@ -110,8 +107,8 @@ def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vo
 
 
 def _corpus(path: PathLike, vocabulary: Vocabulary, folder: RunFolder) -> Corpus:
-    cache = folder.path / CACHE / f"process-{jax.process_index()}"
-    corpus = Corpus.read(path, vocabulary, cache=cache)
+    with folder.cache() as cache:
+        corpus = Corpus.read(path, vocabulary, cache=cache)
     unknown = f"{corpus.unknown / corpus.size:.2%} unknown (read as {vocabularies.UNKNOWN})"
     _LOG.info(f"{path}: {corpus.size:,} tokens, {unknown}")
     return corpus

@@ -20,6 +20,7 @@ OLD = nj.ParamRepo({"w": np.zeros(2, np.float32)})
 NEW = nj.ParamRepo({name: np.ones((100, 100), np.float32) for name in "abc"})
 PRELUDE = """
 import os, resource, signal, sys
+from pathlib import Path
 import numpy as np
 import nerv_jax as nj
 from nerv_jax.files import atomic
@@ -74,14 +75,16 @@ def kill(event, _):
         os.kill(os.getpid(), signal.SIGKILL)
 if not {can_exchange}:
     atomic._exchange = lambda *_: False
-with atomic.atomic_target(sys.argv[1], overwrite=True) as draft:
+own = [Path("content")]
+with atomic.atomic_target(sys.argv[1], overwrite=True, own_files=lambda _: own) as draft:
     draft.mkdir()
     (draft / "content").write_text("new")
     sys.addaudithook(kill)
 """
     with python(script, tmp_path / "x") as writer:
         assert writer.wait() == -signal.SIGKILL
-    atomic.recover(tmp_path / "x")
+    assert (atomic.standing(tmp_path / "x") / "content").read_text() == expected
+    atomic.tidy(tmp_path / "x")
     assert (tmp_path / "x" / "content").read_text() == expected
 
 

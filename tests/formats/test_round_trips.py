@@ -252,13 +252,16 @@ def test_conversion_holds_one_array_at_a_time(tmp_path, monkeypatch, suffix):
 
 
 def test_a_checkpoint_keeps_extra_data_and_is_written_from_a_thread(tmp_path):
-    from nerv_jax.formats.orbax import read_extra, write_repo
+    from nerv_jax.formats.orbax import open_checkpoint, write_repo
 
     extra = {"epoch": 3, "best": float("inf")}
     thread = threading.Thread(target=lambda: write_repo(tmp_path / "x", sample(), extra=extra))
     thread.start()
     thread.join()
-    assert (read_extra(tmp_path / "x"), nj.load_params(tmp_path / "x")) == (extra, sample())
+    assert (open_checkpoint(tmp_path / "x").extra, nj.load_params(tmp_path / "x")) == (
+        extra,
+        sample(),
+    )
 
 
 def test_a_later_format_version_is_refused(tmp_path):

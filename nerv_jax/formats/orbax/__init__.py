@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nerv_jax.errors import FormatError
-from nerv_jax.files.atomic import recover
-from nerv_jax.files.paths import PathLike, existing, os_errors
+from nerv_jax.files.paths import PathLike
+from nerv_jax.formats import run_layout
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.headers import reading
 from nerv_jax.formats.orbax import own, stock
@@ -17,6 +17,37 @@ from nerv_jax.formats.registry import Format, new_target, no_network
 if TYPE_CHECKING:
     from nerv_jax.graph.model import Model
     from nerv_jax.params.repo import ParamRepo
+
+
+class Checkpoint(NamedTuple):
+    """An open folder: its parameters, what it keeps of a model, and `write_repo`'s `extra`."""
+
+    arrays: Arrays
+    structure: Structure | None
+    extra: dict[str, Any]
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Read the index of a folder; its arrays are read when they are asked for."""
+    root = _own_root(folder)
+    if root is None:
+        return Checkpoint(stock.open_arrays(folder), None, {})
+    index = own.read_index(root)
+    stored, saved = own.open_arrays(root, index), index.get("model")
+    if saved is None:
+        return Checkpoint(stored, None, index.get("extra", {}))
+    with reading(folder, KeyError, TypeError, AttributeError, place=own.INDEX):
+        private = saved.get("private", {})
+        structure = Structure(
+            dict(saved["network"]),
+            dict(saved["metadata"]),
+            list(stored.select(saved["params"]).entries),
+            stored.renamed(private),
+            saved.get("beside_whole_file", False),
+        )
+        hidden = set(private.values())
+    listed = stored.select(id for id in stored.entries if id not in hidden)
+    return Checkpoint(listed, structure, index.get("extra", {}))
 
 
 def write_repo(
@@ -29,8 +60,8 @@ def write_repo(
 ) -> None:
     """Write a checkpoint atomically, from any thread of process 0, waiting for no other process.
 
-    `load_params` gives back all of `repo`, and `read_extra` the JSON data `extra`. With `model`,
-    whose parameters must be in `repo` under the same ids, `load_model` gives that model.
+    `load_params` gives back all of `repo`, and `open_checkpoint` the JSON data `extra`. With
+    `model`, whose parameters must be in `repo` under the same ids, `load_model` gives that model.
     """
     with new_target(path, overwrite=overwrite) as draft:
         if model is None:
@@ -39,30 +70,6 @@ def write_repo(
             raise FormatError(f"the repo lacks the model's {absent[0]!r}. Merge its parameters in.")
         else:
             write_structured(draft, Arrays.of(repo), Structure.of(model), extra)
-
-
-def read_extra(path: PathLike) -> dict[str, Any]:
-    """The `extra` data that `write_repo` was given."""
-    with os_errors(path, "read"):
-        recover(path)
-        return own.read_index(existing(path)).get("extra", {})
-
-
-def read_structure(folder: Path) -> Structure | None:
-    """What a checkpoint keeps of its model, if it holds one."""
-    root = _own_root(folder)
-    saved = own.read_index(root).get("model") if root else None
-    if root is None or saved is None:
-        return None
-    with reading(folder, KeyError, TypeError, AttributeError, place=own.INDEX):
-        stored = own.open_arrays(root)
-        return Structure(
-            dict(saved["network"]),
-            dict(saved["metadata"]),
-            list(stored.select(saved["params"]).entries),
-            stored.renamed(saved.get("private", {})),
-            saved.get("beside_whole_file", False),
-        )
 
 
 def write_structured(
@@ -93,7 +100,7 @@ def _own_root(folder: Path) -> Path | None:
 
 
 def _recognise(path: Path, head: bytes) -> bool:
-    if not path.is_dir() or (path / "run.json").exists():
+    if not path.is_dir() or (path / run_layout.MARKER).exists():
         return False
     return (
         (path / own.INDEX).is_file()
@@ -103,25 +110,19 @@ def _recognise(path: Path, head: bytes) -> bool:
 
 
 def _open_arrays(folder: Path) -> AbstractContextManager[Arrays]:
-    root = _own_root(folder)
-    if root is None:
-        return nullcontext(stock.open_arrays(folder))
-    with reading(folder, TypeError, AttributeError, place=own.INDEX):
-        private = set((own.read_index(root).get("model") or {}).get("private", {}).values())
-    stored = own.open_arrays(root)
-    return nullcontext(stored.select(id for id in stored.entries if id not in private))
+    return nullcontext(open_checkpoint(folder).arrays)
 
 
-def _read_model(folder: Path) -> "Model":
-    structure = read_structure(folder)
+def read_model(folder: Path) -> "Model":
+    """The model of a checkpoint that holds one."""
+    arrays, structure, _ = open_checkpoint(folder)
     if structure is None:
         raise no_network(folder)
-    with _open_arrays(folder) as arrays:
-        return structure.model(arrays)
+    return structure.model(arrays)
 
 
 def _write_model(folder: Path, model: "Model") -> None:
     write_structured(folder, Arrays.of(model.params), Structure.of(model))
 
 
-FORMAT = Format(_recognise, _open_arrays, own.write, _read_model, _write_model)
+FORMAT = Format(_recognise, _open_arrays, own.write, read_model, _write_model, stock.own_files)

@@ -54,10 +54,10 @@ def read_index(folder: Path) -> dict[str, Any]:
         return notes.from_json((folder / INDEX).read_bytes(), folder)
 
 
-def open_arrays(folder: Path) -> Arrays:
+def open_arrays(folder: Path, index: Mapping[str, Any]) -> Arrays:
     """The parameters of one of our checkpoints. Orbax is imported when the first is read."""
     with reading(folder, KeyError, TypeError, AttributeError, place=INDEX):
-        records = read_index(folder)["arrays"]
+        records = index["arrays"]
         entries = {
             id: Entry(checked_shape(r["shape"]), NUMBERS[r["dtype"]], dict(r["metadata"]))
             for id, r in records.items()

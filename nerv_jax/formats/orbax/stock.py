@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nerv_jax.files import inheritance
 from nerv_jax.formats.arrays import Arrays, Entry, native
 from nerv_jax.formats.headers import (
     checked_shape,
@@ -15,10 +16,15 @@ from nerv_jax.formats.headers import (
     unique_ids,
     warn_skipped,
 )
+from nerv_jax.formats.orbax.own import INDEX
 
 TREE_FILE, STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
 
 _STEP_NAME = re.compile(r"(\D*)(\d+)")
+_OWN_NAMES = {TREE_FILE, STEP_FILE, INDEX, "_sharding", "_strings.json", "commit_success.txt"}
+_OWN_PATHS = re.compile(
+    r"(ocdbt\.process_\w+/)?(manifest\.ocdbt|d/[0-9a-f]{32})|array_metadatas/process_\d+"
+)
 _MOST_COMPRESSION = 1 << 15  # what zstd reaches on zeros
 _ALWAYS_BELIEVED = 1 << 28  # early versions stored nothing for an array of zeros
 
@@ -40,6 +46,25 @@ def trees(folder: Path, *, look_for_steps: bool = True) -> dict[str, Path]:
     if not look_for_steps or len({name[1] for name in steps.values()}) != 1:
         return {}
     return trees(max(steps, key=lambda path: int(steps[path][2])), look_for_steps=False)
+
+
+def own_files(folder: Path) -> set[Path] | None:
+    """What Orbax and we wrote in the folder of one tree; None for any other folder."""
+    if not (folder / TREE_FILE).is_file():
+        return None
+    arrays = set()
+    if not (folder / "manifest.ocdbt").exists():  # then each array is a folder
+        arrays = {
+            x.parent.name for sign in (".zarray", "zarr.json") for x in folder.glob(f"*/{sign}")
+        }
+    names = (leaf.relative_to(folder) for leaf in inheritance.leaves(folder))
+    return {
+        name
+        for name in names
+        if str(name) in _OWN_NAMES
+        or _OWN_PATHS.fullmatch(name.as_posix())
+        or name.parts[0] in arrays
+    }
 
 
 def open_arrays(folder: Path) -> Arrays:

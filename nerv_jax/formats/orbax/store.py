@@ -1,10 +1,10 @@
 """The only calls into Orbax, which is slow to import: arrays out, and arrays back on the host."""
 
+import asyncio
 import logging
-import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ KeyPath = tuple[str, ...]
 _ONE_SAVE = threading.Lock()
 # Chunks bound what TensorStore copies at once, and spread a large array over the cores.
 _CHUNK_BYTES = 16 << 20
+_WRITING_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,33 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
         return []
 
     async def _write(self, keys: list[str], infos: list[Any]) -> None:
-        args = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(keys)
-        for commit in await super().serialize(self._arrays.read(keys), infos, args):
-            commit.result()
+        # One call an array: Orbax leaves the rest of a call running when one array fails.
+        args = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
+        pairs = list(zip(self._arrays.read(keys), infos, strict=True))
+        for start in range(0, len(pairs), _WRITING_THREADS):
+            with ExitStack() as stack:
+                for value, info in pairs[start : start + _WRITING_THREADS]:
+                    for commit in await super().serialize([value], [info], args):
+                        stack.callback(commit.result)
+
+
+class _PatientHandler(ocp.type_handlers.NumpyHandler):
+    """Lets all reads end before it raises, or they would report to a closed event loop."""
+
+    async def deserialize(
+        self, infos: Sequence[Any], args: Sequence[Any] | None = None
+    ) -> Sequence[np.ndarray]:
+        read = super().deserialize
+        results = await asyncio.gather(
+            *(read([info], args and [args[n]]) for n, info in enumerate(infos)),
+            return_exceptions=True,
+        )
+        values: list[np.ndarray] = []
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+            values += result
+        return values
 
 
 def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
@@ -112,7 +137,12 @@ def restore(folder: Path, paths: Sequence[KeyPath], tree: Any = None) -> list[np
         )
     on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
     args = ocp.args.PyTreeRestore(item=item, restore_args=on_host, partial_restore=tree is None)
-    with _reading(folder) as checkpointer:
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _PatientHandler()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),
+        (type(ocp.PLACEHOLDER), ocp.type_handlers.get_type_handler(type(ocp.PLACEHOLDER))),
+    )
+    with _reading(folder, type_handler_registry=handlers) as checkpointer:
         found = leaves(checkpointer.restore(folder.resolve(), args=args))
         return [np.asarray(found[path]) for path in paths]
 
@@ -128,14 +158,11 @@ def _this_process() -> Any:
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[Any]:
+def _reading(folder: Path, **settings: Any) -> Iterator[Any]:
     options = _this_process()
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options, **settings)
     try:
-        with (
-            _without_tracebacks(),
-            ocp.Checkpointer(handler, multiprocessing_options=options) as reader,
-        ):
+        with ocp.Checkpointer(handler, multiprocessing_options=options) as reader:
             yield reader
     except Exception as error:  # a damaged folder raises nearly anything
         raise damaged(folder, f"Orbax cannot read it ({_first_clause(error):.300})") from error
@@ -143,28 +170,16 @@ def _reading(folder: Path) -> Iterator[Any]:
 
 @contextmanager
 def _without_tracebacks() -> Iterator[None]:
-    """Keep quiet two echoes of an error that is raised here anyway.
-
-    Orbax's writing threads log it, and the reads or writes that it overtook report to an event
-    loop that is closed by then. Those come late, so after an error their filter stays.
-    """
-    previous = sys.unraisablehook
-
-    def unless_echo(report: Any) -> None:
-        if report.object is not None or str(report.exc_value) != "Event loop is closed":
-            previous(report)
+    """Keep Orbax's writing threads from logging an error that is raised here anyway."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return not (record.exc_info and record.threadName == "np_type_handler")
 
     logging.getLogger("absl").addFilter(is_news)
-    sys.unraisablehook = unless_echo
     try:
         yield
     finally:
         logging.getLogger("absl").removeFilter(is_news)
-    if sys.unraisablehook is unless_echo:
-        sys.unraisablehook = previous
 
 
 def _first_clause(error: BaseException) -> str:

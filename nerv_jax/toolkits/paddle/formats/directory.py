@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nerv_jax import __version__
-from nerv_jax.errors import FormatError, listing
+from nerv_jax.errors import FileError, FormatError, listing
 from nerv_jax.formats.arrays import Arrays, Entry
 from nerv_jax.formats.headers import is_utf8, size_of
 from nerv_jax.formats.registry import Format
@@ -31,7 +31,7 @@ def _is_parameter(file: Path) -> bool:
 
 
 def _recognise(path: Path, head: bytes) -> bool:
-    """Parameters must be most of it, since a folder that is recognised may be overwritten."""
+    """Parameters must be most of it, unless it has the mark of a finished pass."""
     if not path.is_dir():
         return False
     kinds = [
@@ -40,11 +40,22 @@ def _recognise(path: Path, head: bytes) -> bool:
         if file.name not in _COMPANIONS and file.suffix not in (".py", ".conf")
     ]
     has_no_parameters = {file.name for file in path.iterdir()} - {_CONFIG} == {"done"}
-    return has_no_parameters or (any(kinds) and 2 * sum(kinds) >= len(kinds))
+    is_pass = (path / "done").is_file() or 2 * sum(kinds) >= len(kinds)
+    return has_no_parameters or (any(kinds) and is_pass)
+
+
+def _own_files(folder: Path) -> set[Path] | None:
+    entries = list(folder.iterdir())
+    own = [x for x in entries if (x.name in _COMPANIONS and x.is_file()) or _is_parameter(x)]
+    # Without the mark of a finished pass, this may be a project that has a parameter in it.
+    if len(own) < len(entries) and not (folder / "done").is_file():
+        return None
+    return {Path(file.name) for file in own}
 
 
 def arrays_in(folder: Path, config: models.Config | None) -> Arrays:
     """The parameters that `config` names; without one, every parameter, flat."""
+    identity = folder.stat().st_ino
     files = {file.name: file for file in sorted(folder.iterdir()) if file.is_file()}
     parameters: Any = dict.fromkeys(name for name, file in files.items() if _is_parameter(file))
     shapes = {}
@@ -61,6 +72,8 @@ def arrays_in(folder: Path, config: models.Config | None) -> Arrays:
 
     def read(id: str) -> np.ndarray:
         with files[id].open("rb") as file:
+            if folder.stat().st_ino != identity:
+                raise FileError(f"{folder} was replaced while it was being read. Read it again.")
             return found[id].read(file)
 
     return Arrays.one_by_one({id: record.entry for id, record in found.items()}, read)
@@ -112,4 +125,4 @@ def _write_model(folder: Path, model: "Model") -> None:
     _write(folder, arrays, config)
 
 
-FORMAT = Format(_recognise, _open_arrays, _write, _read_model, _write_model, replaces_folders=True)
+FORMAT = Format(_recognise, _open_arrays, _write, _read_model, _write_model, _own_files)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nerv_jax.errors import FormatError, NervError, NervWarning
-from nerv_jax.files.paths import existing, os_errors
+from nerv_jax.files.paths import existing, expanded, os_errors
 from nerv_jax.toolkits.speech.features import ark, htk
 from nerv_jax.toolkits.speech.features.streams import Utterance, refuse_command
 from nerv_jax.toolkits.speech.scanner import Scanner
@@ -59,7 +59,7 @@ def _is_htk(line: str, base: Path) -> bool:
 
 
 def _htk_path(text: str, base: Path) -> Path:
-    return base / Path(text.strip('"').replace("\\", "/")).expanduser()
+    return base / expanded(text.strip('"').replace("\\", "/"))
 
 
 def _htk_entry(line: str, base: Path, context: tuple[int, int]) -> Utterance:
@@ -89,7 +89,7 @@ def _kaldi_entry(key: str, location: str, base: Path) -> np.ndarray:
     found = _LOCATION.fullmatch(location)
     assert found
     refuse_command(found["path"], "its location")
-    path, offset = existing(base / Path(found["path"]).expanduser()), int(found["offset"] or 0)
+    path, offset = existing(base / expanded(found["path"])), int(found["offset"] or 0)
     with os_errors(path, "read"), path.open("rb") as file:
         file.seek(offset)
         values = ark.read_object(Scanner(file, str(path), offset), repr(key))

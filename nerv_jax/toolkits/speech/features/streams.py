@@ -5,14 +5,13 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nerv_jax.errors import FormatError, UsageError, check_choice
-from nerv_jax.files.atomic import atomic_target
-from nerv_jax.files.paths import PathLike, os_errors
+from nerv_jax.files.atomic import Drafts
+from nerv_jax.files.paths import PathLike, local, os_errors
 
 DEFAULT_PERIOD = 100_000  # 10 ms, in HTK's unit of 100 ns
 _FLAGS = ("ark", "scp", "t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "f", "nf", "bg")
@@ -55,15 +54,15 @@ def refuse_command(location: str, place: str) -> None:
 
 
 @contextmanager
-def created(path: PathLike, *, overwrite: bool) -> Iterator[Any]:
-    """A file that appears whole or not at all; or stdout for `-`, or a pipe or a device."""
-    target = Path(path).expanduser()
+def created(drafts: Drafts, path: PathLike, *, overwrite: bool) -> Iterator[Any]:
+    """A file that appears with the other `drafts`; or stdout for `-`, or a pipe or a device."""
     if path == "-" or str(path) == "/dev/stdout":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-    elif target.exists() and not target.is_file():
-        with os_errors(path, "write"), target.open("wb") as file:
-            yield file
-    else:
-        with atomic_target(path, overwrite=overwrite) as draft, draft.open("wb") as file:
+        return
+    with os_errors(path, "write"):
+        target = local(path)
+        if not target.exists() or target.is_file() or target.is_dir():
+            target = drafts.add(path, overwrite=overwrite)
+        with target.open("wb") as file:
             yield file

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.errors import DataError, UsageError
-from nerv_jax.files.paths import PathLike
+from nerv_jax.files.atomic import Drafts, drafting
+from nerv_jax.files.paths import PathLike, local, os_errors
 from nerv_jax.files.text import read_lines
 from nerv_jax.toolkits.speech.features import ark, htk, streams
 from nerv_jax.toolkits.speech.features.streams import Utterance
@@ -41,23 +42,32 @@ def _checked(key: str, values: Any) -> Utterance:
 
 
 def write_utterances(target: PathLike, utterances: Iterable[Utterance], *, overwrite: bool) -> None:
-    """See `write_features`."""
+    """See `write_features`. No file appears or changes before all utterances are written."""
+    with drafting() as drafts:
+        _write(drafts, target, utterances, overwrite)
+
+
+def _write(
+    drafts: Drafts, target: PathLike, utterances: Iterable[Utterance], overwrite: bool
+) -> None:
     flags, path = streams.split_specifier(target)
     suffix, binary = Path(path).suffix.lower(), "t" not in flags
+    with os_errors(path, "write"):
+        is_folder = not flags and (path.endswith(("/", os.sep)) or local(path).is_dir())
     if "ark" in flags and "scp" in flags:
         if flags.index("scp") < flags.index("ark") or "," not in path or path.startswith("-,"):
             raise UsageError(f"{target}: write both as ark,scp:FILE.ark,FILE.scp.")
-        _write_archive(utterances, *path.split(",", 1), binary=binary, overwrite=True)
+        _write_archive(drafts, utterances, *path.split(",", 1), binary=binary, overwrite=True)
     elif "scp" in flags:
-        _write_listed(path, utterances, binary)
+        _write_listed(drafts, path, utterances, binary)
     elif flags or suffix == ".ark" or path == "-":
-        _write_archive(utterances, path, binary=binary, overwrite=overwrite or bool(flags))
-    elif path.endswith(("/", os.sep)) or Path(path).expanduser().is_dir():
-        _write_folder(Path(path), utterances, overwrite)
+        _write_archive(drafts, utterances, path, binary=binary, overwrite=overwrite or bool(flags))
+    elif is_folder:
+        _write_folder(drafts, Path(path), utterances, overwrite)
     elif suffix == ".scp":
         raise UsageError(f"{path}: a script file needs an archive. Give ark,scp:FILE.ark,{path}.")
     else:
-        with streams.created(path, overwrite=overwrite) as file:
+        with streams.created(drafts, path, overwrite=overwrite) as file:
             if suffix == ".npz":
                 _write_npz(file, _named_once(utterances))
             elif suffix == ".npy":
@@ -67,11 +77,19 @@ def write_utterances(target: PathLike, utterances: Iterable[Utterance], *, overw
 
 
 def _write_archive(
-    utterances: Iterable[Utterance], path: str, index: str = "", *, binary: bool, overwrite: bool
+    drafts: Drafts,
+    utterances: Iterable[Utterance],
+    path: str,
+    index: str = "",
+    *,
+    binary: bool,
+    overwrite: bool,
 ) -> None:
+    if index and local(index).absolute() == local(path).absolute():
+        raise UsageError(f"{path} cannot be both the archive and its list. Name two files.")
     with ExitStack() as stack:
-        listing = index and stack.enter_context(streams.created(index, overwrite=overwrite))
-        file, size = stack.enter_context(streams.created(path, overwrite=overwrite)), 0
+        listing = index and stack.enter_context(streams.created(drafts, index, overwrite=overwrite))
+        file, size = stack.enter_context(streams.created(drafts, path, overwrite=overwrite)), 0
         for one in utterances:
             key = ark.key_bytes(one.key)
             size += file.write(key)
@@ -81,7 +99,7 @@ def _write_archive(
             file.flush()  # a decoder at the other end of a pipe is waiting
 
 
-def _write_listed(path: str, utterances: Iterable[Utterance], binary: bool) -> None:
+def _write_listed(drafts: Drafts, path: str, utterances: Iterable[Utterance], binary: bool) -> None:
     """Kaldi's `scp:` target: an existing list says in which file each key goes."""
     pairs = (line.strip().split(None, 1) for line in read_lines(path))
     files = {pair[0]: pair[1] for pair in pairs if len(pair) == 2}
@@ -92,17 +110,19 @@ def _write_listed(path: str, utterances: Iterable[Utterance], binary: bool) -> N
                 "ark,scp:FILE.ark,FILE.scp."
             )
         streams.refuse_command(files[one.key], path)
-        with streams.created(files[one.key], overwrite=True) as file:
+        with streams.created(drafts, files[one.key], overwrite=True) as file:
             file.write(ark.object_bytes(one.frames, binary=binary))
 
 
-def _write_folder(folder: Path, utterances: Iterable[Utterance], overwrite: bool) -> None:
+def _write_folder(
+    drafts: Drafts, folder: Path, utterances: Iterable[Utterance], overwrite: bool
+) -> None:
     def named(one: Utterance) -> Utterance:
         name = PurePosixPath(one.key.replace("\\", "/")).name
         return one._replace(key=name if name.lower().endswith((".fea", ".htk")) else f"{name}.fea")
 
     for one in _named_once(map(named, utterances)):
-        with streams.created(folder / one.key, overwrite=overwrite) as file:
+        with streams.created(drafts, folder / one.key, overwrite=overwrite) as file:
             htk.write(file, one)
 
 
