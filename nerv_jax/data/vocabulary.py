@@ -57,21 +57,7 @@ class Vocabulary:
         min_count: int = 1,
     ) -> "Vocabulary":
         """The tokens of a text or its lines, commonest first; `max_words` counts the marks too."""
-        split = cls([], unit).split
-        counts = Counter({EOS: 0, UNKNOWN: 0})
-        for line in lines_of(text):
-            counts.update(split(line))
-            counts[EOS] += 1
-        ranked = [
-            word
-            for word, n in counts.most_common()
-            if word not in (EOS, UNKNOWN) and n >= min_count
-        ]
-        if max_words is not None:
-            check_count("max_words", max_words, least=3)
-            ranked = ranked[: max_words - 2]
-        counts[UNKNOWN] = counts.total() - counts[EOS] - sum(counts[word] for word in ranked)
-        return cls(sorted([EOS, UNKNOWN, *ranked], key=lambda word: -counts[word]), unit)
+        return cls(ranked_words(count_tokens(text, unit), max_words, min_count), unit)
 
     @classmethod
     def load(cls, path: PathLike, unit: str = "word") -> "Vocabulary":
@@ -167,6 +153,35 @@ class Vocabulary:
 
     def __repr__(self) -> str:
         return f"Vocabulary({len(self)} {self._unit}s: {listing(self._words, 5)})"
+
+
+def count_tokens(text: str | Iterable[str], unit: str) -> Counter[str]:
+    """How often each token occurs, the two marks included."""
+    split = Vocabulary([], unit).split
+    counts = Counter({EOS: 0, UNKNOWN: 0})
+    for line in lines_of(text):
+        counts.update(split(line))
+        counts[EOS] += 1
+    return counts
+
+
+def ranked_words(counts: Counter[str], max_words: int | None, min_count: int) -> list[str]:
+    """The tokens to keep, commonest first; `<unk>` counts for all the others."""
+    kept = [w for w, n in counts.most_common() if w not in (EOS, UNKNOWN) and n >= min_count]
+    if max_words is not None:
+        check_count("max_words", max_words, least=3)
+        kept = kept[: max_words - 2]
+    unknown = counts.total() - counts[EOS] - sum(counts[word] for word in kept)
+    return sorted([EOS, UNKNOWN, *kept], key=lambda w: -(unknown if w == UNKNOWN else counts[w]))
+
+
+def lacks_unknowns(counts: Counter[str]) -> bool:
+    """Whether the text has far too few `<unk>` to teach a model how often new words come.
+
+    New words come about as often as the words that were seen once (Good and Turing).
+    """
+    once = sum(n == 1 for word, n in counts.items() if word not in (EOS, UNKNOWN))
+    return 10 * counts[UNKNOWN] < once
 
 
 def lines_of(text: str | Iterable[str]) -> Iterable[str]:

@@ -1,6 +1,7 @@
 """From text files and a recipe to a run folder that holds a language model."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterable
 
 import jax
@@ -13,10 +14,11 @@ from nerv_jax.data.corpus import Corpus
 from nerv_jax.data.packing import pack_sequences
 from nerv_jax.data.stream import chunk_stream
 from nerv_jax.data.vocabulary import Vocabulary
-from nerv_jax.errors import DataError, UsageError
+from nerv_jax.errors import DataError, NervWarning, UsageError
 from nerv_jax.files.paths import PathLike, existing, local, os_errors
 from nerv_jax.files.text import read_lines
 from nerv_jax.formats import run_layout as layout
+from nerv_jax.params.blocks import blocks
 from nerv_jax.train.fit import Stopping, fit
 from nerv_jax.train.run_folder import RunFolder, open_run
 from nerv_jax.train.state import History, Report, TrainState
@@ -60,11 +62,13 @@ def train_language_model(
     stopping = Stopping(config.run.epochs, config.run.patience or None, callback)
     with open_run(out, resume=resume, tensorboard=config.run.tensorboard) as folder:
         vocabulary = _vocabulary(config, train, folder)
-        train_data = _training_batches(config, _corpus(train, vocabulary, folder), train)
+        train_corpus = _corpus(train, vocabulary, folder)
+        train_data = _training_batches(config, train_corpus, train)
         independent = config.text.independent_sentences
         valid_data = None
         if valid is not None:
             corpus = _corpus(valid, vocabulary, folder)
+            _warn_of_unlearnt_unknowns(train_corpus, corpus, vocabulary, valid)
             valid_data = evaluation_batches(corpus, independent, config.run.eval_batch_size)
         if config.model_config.has("language_model"):
             config = config.override([f"vocab_size={len(vocabulary)}"])
@@ -91,16 +95,22 @@ def evaluation_batches(corpus: Corpus, independent: bool, slots: int = 0) -> Bat
 def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vocabulary:
     text = config.text
     if text.vocabulary_file:
-        vocabulary = Vocabulary.load(text.vocabulary_file, text.unit)
+        fitting = [Vocabulary.load(text.vocabulary_file, text.unit)]
     else:
-        vocabulary = Vocabulary.build(
-            read_lines(train), text.unit, max_words=text.max_words or None, min_count=text.min_count
-        )
-    if folder.has_checkpoint and vocabulary != (own := Vocabulary.load(folder.path)):
+        counts = vocabularies.count_tokens(read_lines(train), text.unit)
+        may_choose = text.learn_unknown and text.unit == "word" and not text.has("min_count")
+        # The second is what a run has that began without `learn_unknown`.
+        limits = [2, 1] if may_choose and vocabularies.lacks_unknowns(counts) else [text.min_count]
+        fitting = [
+            Vocabulary(vocabularies.ranked_words(counts, text.max_words or None, limit), text.unit)
+            for limit in limits
+        ]
+    vocabulary = Vocabulary.load(folder.path) if folder.has_checkpoint else fitting[0]
+    if vocabulary not in fitting:
         raise UsageError(
-            f"Cannot resume {folder.path}: it has {own}, but this text and these settings give "
-            f"another, {vocabulary}. Use the run's own text and settings, or keep its vocabulary "
-            f"with text.vocabulary_file={folder.path / vocabularies.FILE_NAME}."
+            f"Cannot resume {folder.path}: it has {vocabulary}, but this text and these settings "
+            f"give another, {fitting[0]}. Use the run's own text and settings, or keep its "
+            f"vocabulary with text.vocabulary_file={folder.path / vocabularies.FILE_NAME}."
         )
     _LOG.info(f"vocabulary: {len(vocabulary):,} {vocabulary.unit}s")
     return vocabulary
@@ -112,6 +122,24 @@ def _corpus(path: PathLike, vocabulary: Vocabulary, folder: RunFolder) -> Corpus
     unknown = f"{corpus.unknown / corpus.size:.2%} unknown (read as {vocabularies.UNKNOWN})"
     _LOG.info(f"{path}: {corpus.size:,} tokens, {unknown}")
     return corpus
+
+
+def _warn_of_unlearnt_unknowns(
+    train: Corpus, valid: Corpus, vocabulary: Vocabulary, path: PathLike
+) -> None:
+    def unknowns(corpus: Corpus) -> int:  # those that the text itself writes as <unk> too
+        parts = blocks(corpus.tokens)
+        return sum(int((part == vocabulary.unknown_id).sum()) for (part,) in parts)
+
+    if not train.unknown and (count := unknowns(valid)) and not unknowns(train):
+        warnings.warn(
+            f"{path} has unknown {vocabulary.unit}s ({count / valid.size:.2%} of its tokens), and "
+            f"the training text has none. The model will learn that {vocabularies.UNKNOWN} never "
+            "comes, so the validation perplexity may rise. Leave rare ones out of the vocabulary, "
+            "as with min_count=2.",
+            NervWarning,
+            stacklevel=3,
+        )
 
 
 def _training_batches(config: TrainerConfig, corpus: Corpus, path: PathLike) -> Batches:

@@ -140,3 +140,31 @@ def test_recipes_build_models_of_their_published_size(recipe, millions):
     trainer = nj.Trainer.from_config(nj.TrainerConfig.from_file(find_config(recipe)), 10_000)
     size = sum(map(math.prod, trainer.network.param_shapes.values()))
     assert size / 1e6 == pytest.approx(millions, rel=0.005)
+
+
+def vocabulary_after(tmp_path, text, *settings, **options):
+    (tmp_path / "train").write_text(text)
+    (tmp_path / "valid").write_text("the new cat\n")
+    files = tmp_path / "train", tmp_path / "valid"
+    tiny = ["hidden=2", "num_layers=1", "batch_size=1", "run.epochs=1"]
+    nj.train_language_model(*files, out=tmp_path / "run", settings=[*tiny, *settings], **options)
+    return set(nj.Vocabulary.load(tmp_path / "run").words) - {"<eos>", "<unk>"}
+
+
+@pytest.mark.filterwarnings("error::nerv_jax.errors.NervWarning")
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("the cat\nthe cat sat\n", "the cat"), ("the <unk>\nthe cat sat\n", "the cat sat")],
+    ids=["plain", "with-its-own-unk"],
+)
+def test_the_default_recipe_meets_the_unknown_word_in_training(tmp_path, text, words):
+    assert vocabulary_after(tmp_path, text) == set(words.split())
+
+
+@pytest.mark.parametrize("setting", ["min_count=1", "learn_unknown=false"])
+def test_a_run_that_keeps_every_word_warns_and_resumes_with_them(tmp_path, setting):
+    for settings in ([setting], ["run.epochs=2"]):
+        with pytest.warns(nj.errors.NervWarning, match=r"unknown words \(25.00% of its tokens\)"):
+            options = {"config": "default", "resume": True}
+            words = vocabulary_after(tmp_path, "the cat\nthe cat sat\n", *settings, **options)
+        assert words == {"the", "cat", "sat"}

@@ -1,4 +1,3 @@
-import contextlib
 import math
 
 import numpy as np
@@ -84,9 +83,12 @@ def test_lua_values_survive_on_one_line(value):
 @settings(max_examples=200)
 @given(st.text("{}[]=,;'\"\\-+.0129xep anil\n\xff", max_size=12))
 def test_the_lua_parser_gives_data_that_it_can_write_or_a_value_error(text):
-    with contextlib.suppress(ValueError):
-        written = lua.dumps(lua.loads(text.encode("latin-1")))
-        assert lua.dumps(lua.loads(written)) == written
+    try:
+        value = lua.loads(text.encode("latin-1"))
+    except ValueError:
+        return
+    written = lua.dumps(value)
+    assert lua.dumps(lua.loads(written)) == written
 
 
 @pytest.mark.parametrize(
