@@ -1,4 +1,7 @@
+import gc
 import os
+from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +13,13 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Tiny test models spend their time compiling, and gain nothing from optimised code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-# Commands would otherwise fill the user's own cache, and the tests would depend on what is there.
-os.environ["JAX_COMPILATION_CACHE_DIR"] = ""
+if version("jaxlib").startswith("0.10."):  # XLA stops at a flag that it does not know
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Tests share what they compile, also with the next run, and leave the user's own cache alone.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".test_cache")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Tracing makes many objects that live on, and the collector would go over them again and again.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "quick",
@@ -22,6 +30,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on ids, and bytes may differ between them: gzip's hold the time."""
+    return argname if isinstance(val, bytes) else None
 
 
 @pytest.fixture

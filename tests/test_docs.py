@@ -11,6 +11,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SELF_CONTAINED = ["README", "concepts", "layers", "training", "language-models"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.stem in SELF_CONTAINED], ids=lambda p: p.stem
 )

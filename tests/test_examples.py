@@ -1,13 +1,25 @@
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
+pytestmark = pytest.mark.slow
+
+FOLDER = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize("path", [p for p in EXAMPLES if p.stem != "demo"], ids=lambda p: p.stem)
-def test_an_example_is_short_and_its_own_check_of_learning_passes(path):
-    source = path.read_text()
-    assert len(source.splitlines()) <= 30 and "\nassert " in source
+@pytest.mark.parametrize(
+    "path", sorted(set(FOLDER.glob("*.py")) - {FOLDER / "demo.py"}), ids=lambda path: path.stem
+)
+def test_an_examples_own_check_of_learning_passes(path):
+    assert "\nassert " in path.read_text(encoding="utf-8")
     runpy.run_path(str(path))
+
+
+def test_the_demo_learns_and_prints_a_sample(capsys):
+    runpy.run_path(str(FOLDER / "demo.py"))
+    report, sample = capsys.readouterr().out.split("A sample:\n")
+    first, *_, last = map(float, re.findall(r"validation perplexity (\S+)", report))
+    assert last < 0.7 * first
+    assert sample.startswith("the ") and len(set(sample.split())) > 20

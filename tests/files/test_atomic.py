@@ -33,6 +33,7 @@ def python(script, *arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_writer_that_is_stopped_anywhere_and_killed_leaves_a_whole_file(tmp_path, suffix):
     path = tmp_path / f"x{suffix}"

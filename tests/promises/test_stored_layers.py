@@ -25,6 +25,7 @@ print(json.dumps([y.tolist() for y in outputs]))
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_a_fresh_process_opens_and_runs_the_layers(sample):
     # In this process, other tests' imports would register the layers and hide a gap in the table.
     expected = json.loads(sample.with_suffix(".json").read_text())

@@ -50,6 +50,7 @@ def test_a_run_saved_in_mid_epoch_on_several_devices_resumes_on_one(on_one_devic
     assert_close(fitted(False, run=tmp_path, resume=True)[1], on_one_device[1])
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_losses(on_one_device, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

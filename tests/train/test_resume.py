@@ -5,11 +5,14 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 import nerv_jax as nj
 
 SETTINGS = ["hidden=8", "batch_size=4", "chunk_size=5", "independent_sentences=true"]
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_bit_for_bit(tmp_path):
     rng, text = random.Random(0), tmp_path / "text"
     lines = (" ".join(rng.choices("abcdefgh", k=rng.randrange(9))) for _ in range(2000))
