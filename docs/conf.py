@@ -17,6 +17,7 @@ myst_heading_anchors = 3
 smartquotes = False  # it would turn the dashes of options into one
 
 default_role = "literal"  # docstrings put code between single backticks
+napoleon_numpy_docstring = False
 autodoc_preserve_defaults = True
 maximum_signature_line_length = 88
 python_use_unqualified_type_names = True

@@ -91,8 +91,13 @@ def _as_markup(
         lines.clear()
     text = re.sub(r"(?<=±)`", r"\\ `", "\n".join(lines))
     if what == "property" and text:
-        text = f":{text}"  # or what stands before a colon would be taken for the type
+        text = f": {text}"  # or what stands before a colon would be taken for the type
     lines[:] = text.split("\n")
+
+
+def _signature(*arguments: object) -> tuple[str | None, object]:
+    *_, signature, result = arguments
+    return signature and signature.replace("<factory>", "..."), result  # which is no Python
 
 
 def _check(_: Sphinx, environment: BuildEnvironment) -> None:
@@ -104,4 +109,5 @@ def _check(_: Sphinx, environment: BuildEnvironment) -> None:
 def setup(app: Sphinx) -> None:
     app.connect("builder-inited", _write)
     app.connect("autodoc-process-docstring", _as_markup, priority=100)  # before Napoleon
+    app.connect("autodoc-process-signature", _signature)
     app.connect("env-check-consistency", _check)
