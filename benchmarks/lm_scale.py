@@ -39,7 +39,7 @@ def epoch(folder: Path) -> None:
     import nerv_jax as nj
 
     text, marks = folder / "text", [time.perf_counter()]
-    write_text(text, 100_000)
+    write_text(text, 40_000)
     vocabulary = nj.Vocabulary.build(text.read_text())
     tokens = nj.Corpus.read(text, vocabulary).tokens
     print(f"reading {len(tokens):,} tokens: {time.perf_counter() - marks[0]:.2f} s")
