@@ -111,3 +111,9 @@ def test_a_lost_or_halved_file_gives_an_error_or_the_right_values(tmp_path, save
                 refusals += 1
         file.write_bytes(data)
     assert refusals >= 6
+
+
+def test_many_small_arrays_that_compress_well_are_not_taken_for_damage(tmp_path):
+    repo = nj.ParamRepo({f"bias{n}": np.zeros(256, np.float32) for n in range(100)})
+    nj.save_params(tmp_path / "x", repo)
+    assert nj.load_params(tmp_path / "x") == repo

@@ -19,6 +19,7 @@ from nerv_jax.params.dtypes import NUMBERS
 INDEX = "nerv_jax.json"
 MARK = "nerv_jax"  # the key of Orbax's custom metadata by which a lost index is noticed
 _PLACEHOLDER = "_no_arrays"  # Orbax refuses an empty tree
+_INLINE_BYTES = 1024  # arrays up to this size lie in the nodes of a tree, which are compressed
 
 
 def write(folder: Path, arrays: Arrays, sections: Mapping[str, Any] | None = None) -> None:
@@ -63,7 +64,7 @@ def open_arrays(folder: Path, index: Mapping[str, Any]) -> Arrays:
             for id, r in records.items()
         }
         stored = {id: (r["key"], r["crc32"]) for id, r in records.items() if entries[id].size}
-    claimed = sum(entry.nbytes for entry in entries.values())
+    claimed = sum(entry.nbytes for entry in entries.values() if entry.nbytes > _INLINE_BYTES)
     if claimed > (held := folder_size(folder)):
         raise damaged(folder, f"it lists {claimed} bytes of arrays and holds {held}")
 

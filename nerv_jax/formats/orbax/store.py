@@ -1,10 +1,9 @@
 """The only calls into Orbax, which is slow to import: arrays out, and arrays back on the host."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,6 @@ KeyPath = tuple[str, ...]
 _ONE_SAVE = threading.Lock()
 # Chunks bound what TensorStore copies at once, and spread a large array over the cores.
 _CHUNK_BYTES = 16 << 20
-_WRITING_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,7 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(deepcopy_host_arrays=False)
         self._arrays = arrays
+        self._failures: list[Exception] = []
 
     def memory_size(self, values: Sequence[Any]) -> Sequence[tuple[int, int]]:
         return [(self._arrays.entries[value.key].nbytes,) * 2 for value in values]
@@ -52,14 +51,18 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
         return []
 
     async def _write(self, keys: list[str], infos: list[Any]) -> None:
-        # One call an array: Orbax leaves the rest of a call running when one array fails.
-        args = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
-        pairs = list(zip(self._arrays.read(keys), infos, strict=True))
-        for start in range(0, len(pairs), _WRITING_THREADS):
-            with ExitStack() as stack:
-                for value, info in pairs[start : start + _WRITING_THREADS]:
-                    for commit in await super().serialize([value], [info], args):
-                        stack.callback(commit.result)
+        args = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(keys)
+        for commit in await super().serialize(self._arrays.read(keys), infos, args):
+            commit.result()
+        if self._failures:
+            raise self._failures[0]
+
+    async def _open_and_write(self, *arguments: Any, **options: Any) -> None:
+        """Let all writes end before one fails, or they would report to a closed event loop."""
+        try:
+            await super()._open_and_write(*arguments, **options)
+        except Exception as error:
+            self._failures.append(error)
 
 
 class _PatientHandler(ocp.type_handlers.NumpyHandler):
@@ -98,11 +101,7 @@ def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
     )
     tree = {key: _Pending(key) for key in arrays.entries}
     try:
-        with (
-            _ONE_SAVE,
-            _without_tracebacks(),
-            ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer,
-        ):
+        with _ONE_SAVE, ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
             checkpointer.save(folder, ocp.args.PyTreeSave(tree), custom_metadata=custom_metadata)
     except NervError:
         raise
@@ -166,20 +165,6 @@ def _reading(folder: Path, **settings: Any) -> Iterator[Any]:
             yield reader
     except Exception as error:  # a damaged folder raises nearly anything
         raise damaged(folder, f"Orbax cannot read it ({_first_clause(error):.300})") from error
-
-
-@contextmanager
-def _without_tracebacks() -> Iterator[None]:
-    """Keep Orbax's writing threads from logging an error that is raised here anyway."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and record.threadName == "np_type_handler")
-
-    logging.getLogger("absl").addFilter(is_news)
-    try:
-        yield
-    finally:
-        logging.getLogger("absl").removeFilter(is_news)
 
 
 def _first_clause(error: BaseException) -> str:
