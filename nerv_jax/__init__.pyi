@@ -38,6 +38,7 @@ from .graph.network import Network as Network
 from .kernels.borders import SEQ_END as SEQ_END
 from .kernels.borders import SEQ_NORM as SEQ_NORM
 from .kernels.borders import SEQ_START as SEQ_START
+from .kernels.scan import scan as scan
 from .kernels.tuning import Tuning as Tuning
 from .params.placement import DEVICE as DEVICE
 from .params.placement import HOST as HOST

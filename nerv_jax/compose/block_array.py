@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from nerv_jax.errors import WiringError, check_choice, check_count
 from nerv_jax.graph.nested import as_layer
-from nerv_jax.kernels.tuning import on_gpu
 from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
 
@@ -115,7 +114,7 @@ class BlockArray(Layer):
             return self._run_blocks(params, x, [None] * len(self.blocks), context)[0]
 
         x = inputs[0]
-        if context.key is not None or context.tuning.reference or on_gpu():
+        if context.key is not None or not context.tuning.minds_cache():
             return run(x)
         # All blocks' hidden values at once would leave a CPU's cache, so frames go in slabs.
         rows = x.reshape(-1, x.shape[-1])

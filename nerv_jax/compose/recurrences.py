@@ -108,8 +108,8 @@ def _scan(
     flags = valid * (SEQ_NORM + SEQ_START * (resets != 0))
     borders = Borders.from_flags(flags, jnp.ones(len(lengths), bool))[0]
     x = zero_padding(valid, x).astype(jnp.result_type(x, jnp.float32))
-    with tuning.products():
-        outputs, state = cell.scan(params, [x], state, Context(tuning, borders=borders))
+    context = Context(tuning, borders=borders)
+    outputs, state = tuning.compute(lambda: cell.scan(params, [x], state, context))
     return zero_padding(valid, outputs), state
 
 

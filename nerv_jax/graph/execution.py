@@ -15,6 +15,7 @@ from nerv_jax.graph.schedule import Cycle, FusedLoss, Schedule
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.kernels import shifts
 from nerv_jax.kernels.borders import Borders, zero_padding
+from nerv_jax.kernels.compiler import report
 from nerv_jax.kernels.recurrence import clip_errors, recur
 from nerv_jax.layers.base import Context, Params, Whole
 from nerv_jax.layers.linear import Affine
@@ -86,13 +87,15 @@ def execute(
     run.take_inputs(schedule.inputs)
     for stage in schedule.stages:
         if isinstance(stage, Cycle):
-            run.cycle(stage)
+            with report.naming(stage.names[0]):
+                run.cycle(stage)
         elif isinstance(stage, FusedLoss):
             run.fused_loss(stage)
         elif given and stage.name in given:
             run.values[End(stage.name, 0)] = given[stage.name]
         else:
-            run.single(stage.name)
+            with report.naming(stage.name):
+                run.single(stage.name)
     outputs = [
         zero_padding(run.valid(wiring.axis(feed.source)), run.read(feed))
         for feed in schedule.outputs

@@ -225,8 +225,8 @@ class Network:
         carry: Carry | None,
         key: Array | None,
     ) -> tuple[list[Array], Carry]:
-        with tuning.products():
-            return execute(self._wiring, plan, params, chunk, carry, Context(tuning, key, key))
+        context = Context(tuning, key, key)
+        return tuning.compute(lambda: execute(self._wiring, plan, params, chunk, carry, context))
 
 
 def _check_carry(carry: Any, batch: int) -> None:

@@ -72,7 +72,12 @@ def fill_padding(valid: Array, values: Array) -> Array:
     A function that is singular at zero, such as a logarithm, would otherwise turn the zero
     gradient of a padding frame into NaN.
     """
-    real = values.reshape(valid.size, *values.shape[valid.ndim :])[jnp.argmax(valid)]
+    marks, frames = valid, values
+    while marks.ndim > 1:  # to the first step with a real frame
+        first = jnp.argmax(marks.any(axis=tuple(range(1, marks.ndim))))
+        marks, frames = marks[first], frames[first]
+    # A sum, since the batch may be divided among devices, where it cannot be indexed.
+    real = zero_padding(jnp.arange(len(marks)) == jnp.argmax(marks), frames).sum(0, values.dtype)
     return jnp.where(_widened(valid, values), values, lax.stop_gradient(real)[(None,) * valid.ndim])
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nerv_jax.kernels.borders import Borders, select, zero_padding
-from nerv_jax.kernels.scan import Step, scan
+from nerv_jax.kernels.scan import StepFunction, scan
 from nerv_jax.kernels.tuning import Tuning
 
 
 def recur(
-    step: Step,
+    step: StepFunction,
     initial: Any,
     state: Any,
     xs: Any,
@@ -37,7 +37,7 @@ def recur(
 
     state = jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), state, initial)
     resets = borders.end if reverse else borders.start
-    return scan(masked, state, (xs, borders.valid, resets), tuning, reverse=reverse)
+    return scan(masked, state, (xs, borders.valid, resets), reverse=reverse, tuning=tuning)
 
 
 def linear_recurrence(

@@ -1,181 +1,173 @@
-"""`lax.scan` for recurrences: input terms hoisted, one weight-gradient product a chunk."""
+"""`lax.scan` through the step compiler."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
+from jax import lax
+from jax.extend import core
 
-from nerv_jax.kernels.hoisting import INPUT_PRODUCT, Product, hoist
-from nerv_jax.kernels.step_program import Operation, Program, Stage, Value, run
+from nerv_jax.errors import check_kind
+from nerv_jax.kernels.compiler import report
+from nerv_jax.kernels.compiler.loop import Loop
+from nerv_jax.kernels.compiler.placement import is_heavy, place
+from nerv_jax.kernels.compiler.products import split_joined_operands
+from nerv_jax.kernels.compiler.step import Builder, Step, Value, cut
 from nerv_jax.kernels.tuning import Tuning
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
-
-# The backward pass keeps only the products' results and recomputes the cheap rest.
-_KEPT = "nerv_jax.product"
+StepFunction = Callable[[Any, Any], tuple[Any, Any]]
 
 
-def scan(step: Step, carry: Any, xs: Any, tuning: Tuning, *, reverse: bool = False) -> Any:
-    """The result of `lax.scan(step, carry, xs)`, which is also its reference twin."""
-    carry_leaves, x_leaves = jax.tree.leaves(carry), jax.tree.leaves(xs)
-    steps = len(x_leaves[0])
-    if tuning.reference or steps == 1:
-        return lax.scan(step, carry, xs, reverse=reverse)
+def scan(
+    f: StepFunction,
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool | None = None,
+    *,
+    tuning: Tuning | None = None,
+) -> tuple[Any, Any]:
+    """`jax.lax.scan`, compiled for recurrences: the same arguments, results and derivatives.
 
-    one_x = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
-    closed, result_shapes = jax.make_jaxpr(step, return_shape=True)(carry, one_x)
-    states = [Value(Stage.LOOP, leaf.shape, leaf.dtype) for leaf in carry_leaves]
-    inputs = [Value(Stage.INPUT, leaf.shape[1:], leaf.dtype) for leaf in x_leaves]
-    program = Program()
-    results, body = hoist(program, closed, states + inputs)
-    loop = _Loop(body, states, results, tuning, steps, reverse)
-    constants = run(program.at(Stage.CONSTANT), program.constants)
+    `f(carry, x)` returns `(carry, y)` and closes over its weights. On a CPU the whole loop becomes
+    machine code; elsewhere, and for a step that the native loop cannot take, the products that
+    need no state leave the loop, and each weight's gradient is one product.
 
-    known = constants | dict(zip(inputs, x_leaves, strict=True))
-    for operation in program.at(Stage.INPUT):
-        known |= _for_all_steps(operation, known, steps, tuning)
-    addends = [known[product.addend] for product in loop.products]
-    frames = [known[value] for value in loop.inputs]
-    weights = [constants[product.weight] for product in loop.products]
-    final, ys = _run(
-        loop, weights, addends, [constants[v] for v in loop.constants], carry_leaves, frames
-    )
-    return jax.tree.unflatten(jax.tree.structure(result_shapes), final + ys)
+    Args:
+        unroll: as in `lax.scan`, for the portable loop. By default it is chosen by device.
+        tuning: forces a back end, a precision or the plain `lax.scan`.
 
-
-def _for_all_steps(
-    operation: Operation, known: dict[Value, Array], steps: int, tuning: Tuning
-) -> dict[Value, Array]:
-    arrays = [known[value] for value in operation.inputs]
-    if operation.name == INPUT_PRODUCT:
-        results = [_multiply(tuning, *arrays).astype(operation.outputs[0].dtype)]
-    else:
-        axes = [0 if value.stage == Stage.INPUT else None for value in operation.inputs]
-        function = operation.function
-        results = jax.vmap(lambda xs: list(function(*xs)), (axes,), axis_size=steps)(arrays)
-    return dict(zip(operation.outputs, results, strict=True))
-
-
-class _Loop:
-    """The part of a step that depends on the state."""
-
-    def __init__(
-        self,
-        body: list[Operation | Product],
-        states: list[Value],
-        results: list[Value],
-        tuning: Tuning,
-        steps: int,
-        reverse: bool,
-    ) -> None:
-        self.body, self.states, self.results = body, states, results
-        self.tuning, self.steps, self.reverse = tuning, steps, reverse
-        self.products = [step for step in body if isinstance(step, Product)]
-        made: set[Value] = set()
-        read: dict[Value, None] = {}
-        for operation in (step for step in body if isinstance(step, Operation)):
-            read |= {value: None for value in operation.inputs if value not in made}
-            made.update(operation.outputs)
-        read |= {value: None for value in results if value not in made}
-        self.constants = [value for value in read if value.stage == Stage.CONSTANT]
-        self.inputs = [value for value in read if value.stage == Stage.INPUT]
-
-    def __call__(
-        self,
-        weights: list[Array],
-        addends: list[Array],
-        constants: list[Array],
-        carry: list[Array],
-        frames: list[Array],
-    ) -> tuple[tuple[list[Array], list[Array]], list[Array]]:
-        """The final carry and the outputs, and each product's operands at every step."""
-        tuning = self.tuning
-        ready = [_pad(tuning.operand(w), [tuning.padded(n) for n in w.shape]) for w in weights]
-
-        def step(state: list[Array], xs: tuple[list[Array], list[Array]]) -> Any:
-            terms = dict(zip(self.products, zip(ready, xs[0], strict=True), strict=True))
-            names = self.constants + self.states + self.inputs
-            known = dict(zip(names, constants + state + xs[1], strict=True))
-            for part in self.body:
-                if isinstance(part, Product):
-                    weight, addend = terms[part]
-                    product = _multiply(tuning, known[part.operand], weight)
-                    result = product[..., : addend.shape[-1]].astype(addend.dtype) + addend
-                    known[part.result] = checkpoint_name(result, _KEPT)
-                else:
-                    results = part.function(*(known[value] for value in part.inputs))
-                    known.update(zip(part.outputs, results, strict=True))
-            outputs = [known[value] for value in self.results]
-            operands = [tuning.operand(known[product.operand]) for product in self.products]
-            return outputs[: len(state)], (outputs[len(state) :], operands)
-
-        policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
-        final, (ys, operands) = lax.scan(
-            jax.checkpoint(step, policy=policy, prevent_cse=False),
-            carry,
-            (addends, frames),
-            length=self.steps,
-            reverse=self.reverse,
-            unroll=tuning.unroll_for(self.steps),
-        )
-        return (final, ys), operands
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _run(loop: _Loop, weights: list[Array], *rest: Any) -> Any:
-    return loop(weights, *rest)[0]
-
-
-def _run_forward(loop: _Loop, weights: list[Array], *rest: Any) -> Any:
-    results, pull_back, operands = jax.vjp(functools.partial(loop, weights), *rest, has_aux=True)
-    return results, (pull_back, operands)
-
-
-def _run_backward(loop: _Loop, saved: Any, errors: Any) -> Any:
-    pull_back, operands = saved
-    addend_errors, *others = pull_back(errors)
-    weight_errors = [
-        _weight_error(loop.tuning, operand, error)
-        for operand, error in zip(operands, addend_errors, strict=True)
-    ]
-    return weight_errors, addend_errors, *others
-
-
-_run.defvjp(_run_forward, _run_backward)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _multiply(tuning: Tuning, operand: Array, weight: Array) -> Array:
-    """`operand @ weight`, where the weight may be padded.
-
-    Autodiff's own rule would transpose the errors, and multiply them in float32.
+    >>> weight = jnp.eye(4) / 2
+    >>> def step(h, x):
+    ...     h = jnp.tanh(h @ weight + x)
+    ...     return h, h
+    >>> last, hs = scan(step, jnp.zeros((2, 4)), jnp.ones((10, 2, 4)))
+    >>> hs.shape
+    (10, 2, 4)
     """
-    return tuning.contract("...k,kn->...n", _pad(operand, weight.shape[:1]), weight)
+    check_kind("tuning", tuning, Tuning | None, "a Tuning")
+    tuning = tuning or Tuning()
+    steps = _length(xs, length)
+    if steps and unroll is not None:
+        whole = unroll is True or (unroll is not False and unroll == 0)
+        tuning = dataclasses.replace(tuning, unroll=steps if whole else int(unroll) or 1)
+    is_eager = jax.config.values["jax_disable_jit"]
+    plain = functools.partial(lax.scan, f, xs=xs, length=length, reverse=reverse)
+    with tuning.products() if tuning.precision else contextlib.nullcontext():
+        traced = _traced(f, init, xs) if steps and not is_eager else None
+    # Without a trace there is nothing to compile, or a mistake that JAX explains best.
+    if traced is None or tuning.reference:
+        call = functools.partial(plain, traced[1] if traced else init)
+        return tuning.compute(call) if tuning.precision else call()
+    closed, init, structure = traced
+    arrays = [*closed.consts, *jax.tree.leaves(init), *jax.tree.leaves(xs)]
+    sizes = len(closed.consts), len(jax.tree.leaves(init)), steps
+    run = _Call(closed.jaxpr, *sizes, bool(reverse), tuning, report.current_name())
+    # `jit` saves tracing and compiling again, but would hide the step from a report.
+    results = _compiled(run, *arrays) if run.name is None else run(*arrays)
+    return jax.tree.unflatten(structure, results)
 
 
-def _multiply_backward(tuning: Tuning, saved: tuple[Array, Array], error: Array) -> Any:
-    operand, weight = saved
-    back = tuning.contract("...n,kn->...k", error, weight)[..., : operand.shape[-1]]
-    # Inside a loop the weight's error is dead code, except in a gradient of gradients.
-    weight_error = _weight_error(tuning, _pad(operand, weight.shape[:1]), error)
-    return back.astype(operand.dtype), weight_error.astype(weight.dtype)
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A scan as a function of flat arrays. Equal traces make equal ones, which `jit` caches."""
+
+    jaxpr: Any
+    constants: int
+    states: int
+    steps: int
+    reverse: bool
+    tuning: Tuning
+    name: str | None
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
+        arguments, builder = [Value(variable.aval) for variable in variables], Builder()
+        results = builder.inline(self.jaxpr, arguments, ())
+        step = Step(
+            builder.operations,
+            *cut(arguments, self.constants, self.states),
+            *cut(results, self.states),
+        )
+        if self.steps == 1:  # so a layer with a state of its own is plain operations in a cycle
+            constants, states, frames = step.by_argument(arrays)
+            leaves = map(jnp.asarray, step(*constants, *states, *(x[0] for x in frames)))
+            final, outputs = cut(list(leaves), self.states)
+            return final + [y[None] for y in outputs]
+        step = split_joined_operands(step, self.steps)
+        loop = Loop(step, self.steps, self.reverse, self.tuning, self.name)
+        report.note_placement(loop)
+        if step.has_effects:
+            return loop(*arrays)
+        # Products and cheap operations wait for the back end. The rest leaves now, so that it is
+        # differentiated for all steps at once: an embedding's gradient is one scatter.
+        placement = place(step, self.steps, lambda op: op.name != "dot_general" and is_heavy(op))
+        return placement.run(lambda inner, given: loop.over(inner)(*given), arrays)
 
 
-_multiply.defvjp(lambda tuning, *args: (_multiply(tuning, *args), args), _multiply_backward)
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _compiled(call: _Call, *arrays: Any) -> list[Any]:
+    return call(*arrays)
 
 
-def _weight_error(tuning: Tuning, operand: Array, error: Array) -> Array:
-    rows = operand.reshape(-1, operand.shape[-1]), error.reshape(-1, error.shape[-1])
-    return tuning.contract("rk,rn->kn", *rows).astype(error.dtype)
+def _length(xs: Any, length: Any) -> int:
+    """The number of steps, or 0 unless it is one plain number."""
+    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(xs)]
+    lengths = [shape[0] if shape else None for shape in shapes] + [length] * (length is not None)
+    is_plain = lengths and all(type(n) is int and n == lengths[0] for n in lengths)
+    return max(0, lengths[0] or 0) if is_plain else 0
 
 
-def _pad(array: Array, sizes: Any) -> Array:
-    """`array` with its last axes grown to `sizes`."""
-    shape = (*array.shape[: -len(sizes)], *sizes)
-    if shape == array.shape:
-        return array
-    return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+def _traced(f: StepFunction, init: Any, xs: Any) -> tuple[Any, Any, Any] | None:
+    """The step's jaxpr, `init` in the type that the step keeps, and the results' structure."""
+    frame = jax.tree.map(lambda x: core.mapped_aval(len(x), 0, jax.typeof(x)), xs)
+    leaves, structure = jax.tree.flatten(init)
+    for _ in range(len(leaves) + 1):  # a change of type may pass from one leaf to the next
+        init = jax.tree.unflatten(structure, leaves)
+        closed, shapes = jax.make_jaxpr(f, return_shape=True)(init, frame)
+        if not isinstance(shapes, tuple | list) or len(shapes) != 2:
+            return None
+        returned: Any = jax.tree.structure(shapes[0])
+        if returned != structure or not _has_plain_shapes(closed):
+            return None
+        kinds = closed.out_avals[: len(leaves)]
+        if all(map(_is_like, map(jax.typeof, leaves), kinds)):
+            return closed, init, jax.tree.structure(tuple(shapes))
+        leaves = list(map(_promoted, leaves, kinds))
+    return None
+
+
+def _has_plain_shapes(closed: Any) -> bool:
+    variables: Sequence[Any] = [
+        *closed.jaxpr.constvars,
+        *closed.jaxpr.invars,
+        *closed.jaxpr.outvars,
+    ]
+    sizes = (size for variable in variables for size in getattr(variable.aval, "shape", [None]))
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _is_like(first: Any, second: Any) -> bool:
+    return all(
+        getattr(first, name) == getattr(second, name)
+        for name in ("shape", "dtype", "manual_axis_type")
+    ) and tuple(first.sharding.spec) == tuple(second.sharding.spec)
+
+
+def _promoted(leaf: Any, kind: Any) -> Any:
+    """A first state such as `0` or plain zeros, with the later ones' type and place in a mesh."""
+    own = jax.typeof(leaf)
+    if own.shape != kind.shape:
+        return leaf
+    if own.weak_type and own.dtype != kind.dtype:
+        leaf = lax.convert_element_type(leaf, jnp.result_type(leaf, kind.dtype))
+    if missing := kind.manual_axis_type.varying - own.manual_axis_type.varying:
+        leaf = lax.pcast(leaf, tuple(missing), to="varying")
+    if tuple(own.sharding.spec) != tuple(kind.sharding.spec):
+        leaf = jax.sharding.reshard(leaf, kind.sharding)
+    return leaf

@@ -44,40 +44,31 @@ def output_cross_entropy(
     return losses.reshape(-1)[: len(rows)].reshape(ids.shape)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _fused(layout: str, tuning: Tuning, weight: Array, bias: Array, x: Array, ids: Array) -> Array:
-    return _fused_forward(layout, tuning, weight, bias, x, ids)[0]
+    return cross_entropy(_logits(layout, tuning, x, weight) + bias[None], ids)
 
 
-def _fused_forward(
-    layout: str, tuning: Tuning, weight: Array, bias: Array, x: Array, ids: Array
-) -> Any:
-    logits = tuning.contract(f"rd,{layout}->rv", x, weight) + bias[None]
+@_fused.defjvp
+def _fused_tangent(layout: str, tuning: Tuning, given: Any, tangents: Any) -> Any:
+    (weight, bias, x, ids), (of_weight, of_bias, of_x, _) = given, tangents
+    logits = _logits(layout, tuning, x, weight) + bias[None]
     top = lax.stop_gradient(logits.max(axis=-1))
     unnormalised = jnp.exp(logits - top[:, None])
     total = unnormalised.sum(axis=-1)
-    loss = jnp.log(total) + top - _pick(logits, ids)
-    return loss, (weight, bias, x, ids, unnormalised, total)
-
-
-def _fused_backward(layout: str, tuning: Tuning, saved: Any, error: Array) -> Any:
-    weight, bias, x, ids, unnormalised, total = saved
-    is_target = lax.broadcasted_iota(ids.dtype, unnormalised.shape, 1) == ids[:, None]
-    back = unnormalised * (error / total)[:, None] - jnp.where(is_target, error[:, None], 0)
     # The bias is the weight of a constant input. A sum down such long rows is far slower on a CPU.
-    both = tuning.contract(
-        f"rd,rv->{layout}", jnp.pad(x, ((0, 0), (0, 1)), constant_values=1), back
-    )
-    for_weight, for_bias = jnp.split(both, [x.shape[1]], axis=layout.index("d"))
-    return (
-        for_weight.astype(weight.dtype),
-        for_bias.reshape(-1).astype(bias.dtype),
-        tuning.contract(f"rv,{layout}->rd", back, weight).astype(x.dtype),
-        None,
-    )
+    axis = layout.index("d")
+    of_both = jnp.concatenate([of_weight, jnp.expand_dims(of_bias, axis)], axis)
+    change = _logits(layout, tuning, jnp.pad(x, ((0, 0), (0, 1)), constant_values=1), of_both)
+    change += _logits(layout, tuning, of_x, weight)
+    is_target = lax.broadcasted_iota(ids.dtype, logits.shape, 1) == ids[:, None]
+    of_loss = (unnormalised * change).sum(-1) / total - jnp.where(is_target, change, 0).sum(-1)
+    return jnp.log(total) + top - _pick(logits, ids), of_loss
 
 
-_fused.defvjp(_fused_forward, _fused_backward)
+def _logits(layout: str, tuning: Tuning, x: Array, weight: Array) -> Array:
+    with tuning.products():
+        return jnp.einsum(f"rd,{layout}->rv", x, weight)
 
 
 def draw_classes(key: Array, count: int, classes: int) -> Array:

@@ -1,14 +1,16 @@
 """How a computation is carried out. None of these choices changes what it means."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 from nerv_jax.errors import check_choice, check_count
+from nerv_jax.kernels.precision import call_with_exact_products
 
+_Result = TypeVar("_Result")
 _PRECISIONS = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
 _FULL_UNROLL_STEPS = 40
 _BOUNDED_UNROLL = 16
@@ -24,6 +26,8 @@ class Tuning:
         unroll: time steps in one iteration of a scan.
         pad_to: recurrent products are padded to a multiple of this width.
         max_logits: the most logits that the softmax loss holds at once.
+        loop: the back end of recurrences on a CPU, "native" (machine code) or "portable"
+            (`lax.scan`). Forcing "native" on a step that it cannot take is an error.
     """
 
     reference: bool = False
@@ -31,10 +35,13 @@ class Tuning:
     unroll: int | None = None
     pad_to: int | None = None
     max_logits: int | None = None
+    loop: str | None = None
 
     def __post_init__(self) -> None:
         if self.precision is not None:
             check_choice("precision", self.precision, _PRECISIONS)
+        if self.loop is not None:
+            check_choice("loop", self.loop, ("native", "portable"))
         for name in ("unroll", "pad_to", "max_logits"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -43,38 +50,47 @@ class Tuning:
         """A context in which every matrix product has this precision."""
         return jax.default_matmul_precision(_PRECISIONS[self.precision or "float32"])
 
-    def operand(self, array: jax.Array) -> jax.Array:
-        """`array` in the type in which it enters a product."""
-        return array.astype(jnp.bfloat16) if self.precision == "bfloat16" else array
+    def compute(self, function: Callable[[], _Result]) -> _Result:
+        """`function()`, a pytree of arrays, with its real products at this precision."""
+        with self.products():
+            return (
+                call_with_exact_products(function) if self.precision == "bfloat16" else function()
+            )
 
-    def contract(self, subscripts: str, first: jax.Array, second: jax.Array) -> jax.Array:
-        """An einsum at this precision, summed in at least float32."""
-        return jnp.einsum(
-            subscripts,
-            self.operand(first),
-            self.operand(second),
-            precision="default" if self.precision == "bfloat16" else "highest",
-            preferred_element_type=jnp.result_type(first, second, jnp.float32),
+    def for_training(self) -> "Tuning":
+        """With the precision of a training step: bfloat16 on a GPU that has it, from Ampere on."""
+        devices = jax.local_devices() if _on_gpu() else []
+        versions = [str(getattr(device, "compute_capability", "")) for device in devices]
+        is_old = any(v.replace(".", "").isdigit() and float(v) < 8 for v in versions)
+        return replace(
+            self, precision=self.precision or ("bfloat16" if devices and not is_old else "float32")
         )
 
     def unroll_for(self, steps: int) -> int:
         """A GPU gains from unrolling because each loop iteration costs a launch; a CPU does not."""
         if self.unroll is not None:
             return min(self.unroll, steps)
-        if not on_gpu():
+        if not _on_gpu():
             return 1
         return steps if steps <= _FULL_UNROLL_STEPS else _BOUNDED_UNROLL
 
     def padded(self, width: int) -> int:
         """`width` rounded up to what the device's matrix units like."""
-        multiple = self.pad_to or (32 if on_gpu() else 1)
+        multiple = self.pad_to or (32 if _on_gpu() else 1)
         return -(-width // multiple) * multiple
 
     def logit_limit(self) -> int:
         """Past this many logits the loss works in blocks and computes each block twice."""
-        return self.max_logits or (2**29 if on_gpu() else 2**27)
+        return self.max_logits or (2**29 if _on_gpu() else 2**27)
+
+    def frames_a_call(self) -> int:
+        """How many frames of a long stream go through a network at once."""
+        return 8192 if _on_gpu() else 1024
+
+    def minds_cache(self) -> bool:
+        """Whether work is cut up to fit a CPU's cache, rather than joined to save launches."""
+        return not self.reference and not _on_gpu()
 
 
-def on_gpu() -> bool:
-    """Whether JAX computes on a GPU by default."""
+def _on_gpu() -> bool:
     return jax.default_backend() == "gpu"

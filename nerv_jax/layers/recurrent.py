@@ -17,6 +17,12 @@ from nerv_jax.layers.base import Context, Outputs, Param, Params, Port, Sequence
 from nerv_jax.layers.dropout import check_rate, drop
 from nerv_jax.layers.registry import register
 
+_WIDER_KINDS = (
+    (jnp.complexfloating, "the imaginary parts", "complex"),
+    (jnp.inexact, "the fractions", "a float"),
+    (jnp.number, "all but 0 and 1", "a number"),
+)
+
 
 @dataclass(frozen=True)
 class Cell(SequenceLayer):
@@ -81,11 +87,12 @@ def _checked(result: Any, old: Any) -> tuple[Any, Outputs]:
             "Return (state, output) with a state like the initial one, or change the initial state."
         )
     for new, before in zip(jax.tree.leaves(result[0]), jax.tree.leaves(old), strict=True):
-        if jnp.issubdtype(new.dtype, jnp.floating) > jnp.issubdtype(before.dtype, jnp.floating):
-            raise WiringError(
-                f"its step returned {new.dtype} for a state of {before.dtype}, which would cut "
-                "off the fractions. Make the initial state a float."
-            )
+        for kind, lost, repair in _WIDER_KINDS:
+            if jnp.issubdtype(jnp.result_type(new), kind) > jnp.issubdtype(before.dtype, kind):
+                raise WiringError(
+                    f"its step returned {jnp.result_type(new)} for a state of {before.dtype}, "
+                    f"which would cut off {lost}. Make the initial state {repair}."
+                )
     return result
 
 
@@ -222,6 +229,10 @@ class Bidirectional(SequenceLayer):
     @property
     def reads_future(self) -> bool:
         return True
+
+    @property
+    def finite(self) -> bool:  # type: ignore[override]
+        return self.cell.finite
 
     def input_ports(self) -> Sequence[Port]:
         return self.cell.input_ports()

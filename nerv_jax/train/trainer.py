@@ -18,7 +18,7 @@ from nerv_jax.files.paths import PathLike
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.tuning import Tuning, on_gpu
+from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context
 from nerv_jax.optim.adapter import as_rule
 from nerv_jax.optim.schedule import EpochSchedule
@@ -52,7 +52,7 @@ class Trainer:
         clip_errors: the limit on each element of the summed loss's errors that flow back in time.
         schedule: changes the learning rate between epochs.
         tuning: overrides the choice of kernels for training steps. Their products are in
-            bfloat16 on a GPU and float32 elsewhere; evaluation is always in float32.
+            bfloat16 on a GPU that has it and float32 elsewhere; evaluation is always in float32.
         data_parallel: divide the batch among all devices, of all processes.
         progress: show progress bars on stderr.
     """
@@ -87,8 +87,6 @@ class Trainer:
         check_choice("reduction", reduction, ("sum", "batch", "tokens"))
         if clip_errors is not None and not clip_errors > 0:
             raise UsageError(f"clip_errors must be above 0, or None, not {clip_errors}.")
-        tuning = tuning or Tuning()
-        precision = tuning.precision or ("bfloat16" if on_gpu() else "float32")
         specs = network.wiring.params
         static = [id for id, spec in specs.items() if not spec.trainable]
         self._update = Update(
@@ -97,7 +95,7 @@ class Trainer:
             frozenset(match_ids(frozen, specs, "the network") + static),
             reduction,
             clip_errors,
-            dataclasses.replace(tuning, precision=precision),
+            (tuning or Tuning()).for_training(),
         )
         self._one_step = jax.jit(self._update, out_shardings=self._devices.everywhere)
         self._training = Pass(self._update, self._objective, self._devices, progress)
@@ -206,11 +204,14 @@ class Trainer:
             )
         return Model(self.network, _like(state.params, params))
 
-    def describe(self, chunk_size: int = 35) -> str:
-        """The schedule of a training step, and the kernels chosen for this device and chunk."""
+    def describe(self, chunk_size: int = 35, batch_size: int = 20) -> str:
+        """The schedule of a training step, and the kernels chosen for this device and shape.
+
+        For each cycle it says what was hoisted and what stayed, which loop runs it, and why.
+        """
         from nerv_jax.train.description import describe
 
-        return describe(self._update, chunk_size, self._devices.count)
+        return describe(self._update, chunk_size, batch_size, self._devices.count)
 
     def _epoch(
         self,

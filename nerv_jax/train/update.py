@@ -67,8 +67,8 @@ class Update:
 
         def value_fn(trial: ParamRepo) -> Array:
             trial = self.keeping_frozen(params, trial)
-            with self.tuning.products():
-                return share * self.objective(trial, data, moving.carry, self._context(key))[0]
+            given = trial, data, moving.carry, self._context(key)
+            return share * self.tuning.compute(lambda: self.objective(*given)[0])
 
         updates, opt_state = self.rule.update(
             scaled,
@@ -132,9 +132,10 @@ class Update:
         def total(dense: dict[str, Array], rows: dict[str, Array]) -> Any:
             return self.objective({**params, **dense}, data, carry, self._context(key), rows)
 
-        with self.tuning.products():
-            gradient = jax.value_and_grad(total, argnums=(0, 1), has_aux=True)
-            (value, (sums, carry)), (gradients, for_rows) = gradient(dense, rows)
+        gradient = jax.value_and_grad(total, argnums=(0, 1), has_aux=True)
+        (value, (sums, carry)), (gradients, for_rows) = self.tuning.compute(
+            lambda: gradient(dense, rows)
+        )
         for name, id in tables.items():
             gradients[id] = Rows.summed(ids[name], for_rows[name], len(params[id]))
         return value, sums, carry, gradients

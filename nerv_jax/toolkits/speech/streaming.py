@@ -17,7 +17,7 @@ from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
-from nerv_jax.kernels.tuning import Tuning, on_gpu
+from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Layer, SequenceLayer
 from nerv_jax.layers.splice import Splice
 
@@ -101,7 +101,7 @@ def _windows(stream: Stream[Tag]) -> Iterator[list[tuple[Tag, np.ndarray]]]:
 
 def _by_blocks(chain: Network, model: Model, stream: Stream[Tag]) -> Stream[Tag]:
     params = checks.needed_params(chain.wiring, list(chain.layers), model.params)
-    size = 8192 if on_gpu() else 1024
+    size = Tuning().frames_a_call()
     waiting: deque[tuple[Tag, int]] = deque()
     inputs, outputs = Frames(), Frames()
 

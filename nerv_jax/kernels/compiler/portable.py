@@ -1,0 +1,42 @@
+"""The back end that runs anywhere and takes any step: `lax.scan`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from nerv_jax.kernels.compiler import products
+from nerv_jax.kernels.compiler.placement import Placement, is_heavy, place
+from nerv_jax.kernels.compiler.step import Step
+from nerv_jax.kernels.tuning import Tuning
+
+
+def plan(step: Step, steps: int, tuning: Tuning) -> Placement:
+    """Few and wide products in the loop, and all others as large products outside it."""
+    step = products.merge_summed_products(products.merge_shared_operands(step, steps), steps)
+    step = products.fit_products(step, steps, tuning)
+    return place(step, steps, is_heavy)
+
+
+def run(step: Step, steps: int, reverse: bool, tuning: Tuning, arrays: Sequence[Any]) -> list[Any]:
+    """The results of the whole loop."""
+    back_end = functools.partial(as_written, steps, reverse, tuning.unroll_for(steps))
+    return plan(step, steps, tuning).run(back_end, arrays)
+
+
+def as_written(
+    steps: int, reverse: bool, unroll: int, step: Step, arrays: Sequence[Any]
+) -> list[Any]:
+    """The step in a scan, with nothing moved."""
+    constants, states, frames = step.by_argument(arrays)
+
+    def advance(carry: tuple[list[Any], list[Any]], frame: list[Any]) -> Any:
+        following, outputs, terms = step.by_result(step(*constants, *carry[0], *frame))
+        return (following, list(map(jnp.add, carry[1], terms))), outputs
+
+    first = states, [ad.zeros_like_aval(value.kind) for value in step.sums]
+    (final, sums), outputs = lax.scan(advance, first, frames, steps, reverse, unroll)
+    return [*final, *outputs, *sums]

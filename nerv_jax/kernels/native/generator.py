@@ -1,0 +1,209 @@
+"""Writes a kernel as an LLVM module: its loops over groups, blocks, steps and rows."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from nerv_jax.kernels.native import matrices
+from nerv_jax.kernels.native.code import BIT, BYTE, LONG, VOID, Code, Index, long, share
+from nerv_jax.kernels.native.description import Buffer, Kernel, Outer, Phase, Product, Span, Sweep
+from nerv_jax.kernels.native.division import LINE, Division, row_bytes
+from nerv_jax.kernels.native.matrices import Matrix, Shape
+from nerv_jax.kernels.native.sweeps import emit_sweep
+from nerv_jax.kernels.native.threads import Team, emit_handler
+
+
+def array_shape(kernel: Kernel, buffer: Buffer, teams: int = 1) -> tuple[int, ...]:
+    """The shape of an argument or a result. Each of `teams` makes a shared result of its own."""
+    lead = {
+        Span.SHARED: (teams,),
+        Span.ROW: (kernel.rows,),
+        Span.FRAME: (kernel.steps, kernel.rows),
+    }
+    return (*lead[buffer.span], buffer.width)
+
+
+def generate(kernel: Kernel, division: Division) -> str:
+    """The module, whose handler takes the arguments and gives the results, then its scratch."""
+    module = ir.Module()
+    sizes = [
+        functools.reduce(int.__mul__, array_shape(kernel, b, division.teams), b.dtype.itemsize)
+        for b in kernel.results
+    ]
+    emit_handler(
+        module,
+        lambda code, team: _Generator(code, team, kernel, division).emit(),
+        division.threads,
+        len(kernel.arguments),
+        [*sizes, division.scratch_bytes],
+    )
+    return str(module)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where the loops are: the team, its group's first row and rows, and its block's steps."""
+
+    team: Index = 0
+    is_first_group: Any = None
+    first_row: Index = 0
+    rows: Index = 0
+    first_step: Index = 0
+    steps: Index = 1
+    step: Index | None = None  # within the block; None for work on the whole block
+
+
+class _Generator:
+    def __init__(self, code: Code, team: Team, kernel: Kernel, division: Division) -> None:
+        self._code, self._team, self._kernel, self._division = code, team, kernel, division
+        buffers = (*kernel.arguments, *kernel.results)
+        self._arrays = {buffer: team.pointer(number) for number, buffer in enumerate(buffers)}
+        scratch = team.pointer(len(buffers))
+        misfit = code.variable(code.builder.ptrtoint(scratch, LONG)) % LINE
+        self._scratch = code.at(scratch, (LINE - misfit) % LINE)
+
+    def emit(self) -> None:
+        code, division = self._code, self._division
+        products = [item for item in self._kernel.work() if isinstance(item, Product)]
+        if products:
+            with self._team.phase() as part:
+                for product in products:
+                    weight, tile = self._arrays[product.weight], division.tiles[product]
+                    matrices.emit_packing(
+                        code, product, weight, self._packed(product), tile, part, division.threads
+                    )
+        with self._team.phase() if division.teams > 1 else contextlib.nullcontext(0) as team:
+            first, last = share(division.groups, team, division.teams)
+            with code.loop(first, last) as group:
+                row = group * division.group_rows
+                rows: Index = division.group_rows
+                if self._kernel.rows % division.group_rows:
+                    rows = code.minimum(rows, self._kernel.rows - row)
+                self._group(_Place(team, code.compare(group, "==", first), row, rows))
+
+    def _group(self, place: _Place) -> None:
+        code, kernel, division = self._code, self._kernel, self._division
+        with self._parts(True) as (part, parts):
+            self._sweeps(
+                kernel.start, dataclasses.replace(place, first_step=-1, step=0), part, parts
+            )
+            if kernel.rows % division.group_rows:
+                with code.when(code.compare(part, "==", 0)):
+                    self._clear_factors(place)
+        with code.loop(0, kernel.steps, division.block_steps) as first:
+            steps = code.minimum(division.block_steps, kernel.steps - first)
+            block = dataclasses.replace(place, first_step=first, steps=steps)
+            self._phases(kernel.before, block, True)
+            if kernel.loop:
+                self._steps(block)
+            self._phases(kernel.after, block, True)
+        self._phases(
+            [kernel.finish], dataclasses.replace(place, first_step=kernel.steps, step=0), True
+        )
+
+    def _steps(self, block: _Place) -> None:
+        code, loop = self._code, self._kernel.loop
+        if not any(isinstance(item, Product) for phase in loop for item in phase):
+            with self._parts(True) as (part, parts), code.loop(0, block.steps) as step:
+                sweeps = [item for item in loop[0] if isinstance(item, Sweep)]
+                self._sweeps(sweeps, dataclasses.replace(block, step=step), part, parts)
+        elif self._division.shares_steps:
+            with code.loop(0, block.steps) as step:
+                self._phases(loop, dataclasses.replace(block, step=step), True)
+        else:
+            with (
+                self._parts(True) as (part, _),
+                code.when(code.compare(part, "==", 0)),
+                code.loop(0, block.steps) as step,
+            ):
+                self._phases(loop, dataclasses.replace(block, step=step), False)
+
+    @contextlib.contextmanager
+    def _parts(self, is_shared: bool) -> Iterator[tuple[Index, int]]:
+        if is_shared and self._division.members > 1:
+            with self._team.phase() as part:
+                yield part, self._division.members
+        else:
+            yield 0, 1
+
+    def _phases(self, phases: Sequence[Phase], place: _Place, is_shared: bool) -> None:
+        for phase in filter(None, phases):
+            with self._parts(is_shared) as (part, parts):
+                for item in phase:
+                    if isinstance(item, Sweep):
+                        self._sweeps([item], place, part, parts)
+                    elif isinstance(item, Product):
+                        self._product(item, place, part, parts)
+                    else:
+                        self._outer(item, place, part, parts)
+
+    def _sweeps(self, sweeps: Sequence[Sweep], place: _Place, part: Index, parts: int) -> None:
+        code = self._code
+        steps = (0, place.steps) if place.step is None else None
+        for sweep in sweeps:
+            with (
+                code.loop(*steps) if steps else contextlib.nullcontext(place.step) as step,
+                code.loop(*share(place.rows, part, parts)) as row,
+            ):
+                address = functools.partial(self._row, dataclasses.replace(place, step=step), row)
+                emit_sweep(code, sweep, self._division.machine.lanes, address)
+
+    def _product(self, product: Product, place: _Place, part: Index, parts: int) -> None:
+        division = self._division
+        height = division.group_rows * (place.steps if place.step is None else 1)
+        operand = self._matrix(product.operand, place, product.depth)
+        result = self._matrix(product.result, place, product.width)
+        matrices.emit_product(
+            self._code, (operand, self._packed(product), result),
+            Shape(product.heads, height, product.depth, product.width),
+            division.tiles[product], division.machine.lanes, BIT(0), part, parts,
+        )  # fmt: skip
+
+    def _outer(self, outer: Outer, place: _Place, part: Index, parts: int) -> None:
+        code, division = self._code, self._division
+        left = self._matrix(outer.left, place, outer.height)
+        start = code.at(self._arrays[outer.total], place.team * row_bytes(outer.total))
+        total = Matrix(start, 4 * outer.height * outer.width, 4 * outer.width)
+        is_first = code.builder.and_(place.is_first_group, code.compare(place.first_step, "==", 0))
+        right = self._matrix(outer.right, place, outer.width)
+        matrices.emit_product(
+            code, (left._replace(row=4, column=left.row), right, total),
+            Shape(outer.heads, outer.height, place.steps * division.group_rows, outer.width),
+            division.tiles[outer], division.machine.lanes, code.builder.not_(is_first), part, parts,
+        )  # fmt: skip
+
+    def _clear_factors(self, place: _Place) -> None:
+        """A short group leaves rows unwritten, and they must add nothing to an outer product."""
+        division = self._division
+        outers = [item for item in self._kernel.work() if isinstance(item, Outer)]
+        for buffer in dict.fromkeys(b for outer in outers for b in (outer.left, outer.right)):
+            size = division.block_steps * division.group_rows * row_bytes(buffer)
+            start = self._row(place, 0, buffer, True)
+            self._code.call("llvm.memset.p0.i64", VOID, start, BYTE(0), long(size), BIT(0))
+
+    def _row(self, place: _Place, row: Index, buffer: Buffer, for_writing: bool) -> Any:
+        kernel, division, step = self._kernel, self._division, place.step or 0
+        count = place.first_step + step
+        if buffer in self._arrays:
+            number: Index = 0 if buffer.span == Span.SHARED else place.first_row + row
+            if buffer.span == Span.FRAME:
+                number += (kernel.steps - 1 - count if kernel.reverse else count) * kernel.rows
+            return self._code.at(self._arrays[buffer], number * row_bytes(buffer))
+        if buffer.span == Span.STATE:
+            row += (count + int(for_writing)) % 2 * division.group_rows
+        elif buffer.span == Span.BLOCK:
+            row += step * division.group_rows
+        start = division.offsets[buffer] + place.team * division.team_bytes
+        return self._code.at(self._scratch, start + row * row_bytes(buffer))
+
+    def _matrix(self, buffer: Buffer, place: _Place, head_columns: int) -> Matrix:
+        return Matrix(self._row(place, 0, buffer, False), 4 * head_columns, row_bytes(buffer))
+
+    def _packed(self, product: Product) -> Matrix:
+        start = self._code.at(self._scratch, self._division.offsets[product.weight])
+        return matrices.packed(start, product, self._division.tiles[product])

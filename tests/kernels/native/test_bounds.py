@@ -1,0 +1,130 @@
+"""Generated code on other machines' vectors and cores, with a guard page at each buffer's edge."""
+
+import ctypes
+import mmap
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from nerv_jax.kernels.native import division, runtime
+from nerv_jax.kernels.native.division import Machine
+from tests.kernels.generated_steps import Case, assert_agrees
+
+PAGE = mmap.PAGESIZE
+CELL = [("gates", 1, 2), ("joined", 1, 3), ("heads", 1, 1), ("norm", 1, 4), ("where", 1, 2)]
+
+
+def guarded(array, at_end):
+    """A copy whose first or last byte touches a page that may be neither read nor written."""
+    inner = -(-array.nbytes // PAGE) * PAGE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
+    for offset in (0, PAGE + inner):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), PAGE, 0)
+    start = PAGE + (inner - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def call_as_xla_does(name, arguments, results, helpers_come):
+    """Helpers run in threads at once or, as in a busy pool, only when the call is over."""
+    helpers = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64))
+    def schedule(request):
+        task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(request[3])
+        helpers.append(threading.Thread(target=task, args=[request[4]]))
+        if helpers_come:
+            helpers[-1].start()
+
+    alive = []
+
+    def words(values):
+        alive.append(np.array(values, np.int64))
+        return alive[-1].ctypes.data
+
+    def table(arrays):
+        return words([words([0, 0, 0, array.ctypes.data]) for array in arrays])
+
+    api = words([0] * 17 + [ctypes.cast(schedule, ctypes.c_void_p).value])
+    frame = words([0, 0, api, *[0] * 6, table(arguments), *[0] * 4, table(results)])
+    assert runtime.handler(name)(frame) is None
+    for helper in helpers:
+        if not helpers_come:
+            helper.start()
+        helper.join()
+
+
+@pytest.fixture
+def guards(monkeypatch):
+    """Runs each native loop twice on guarded buffers that start as NaN; counts the loops."""
+    calls = []
+
+    def ffi_call(name, kinds):
+        def run(*arrays):
+            outcomes = []
+            for at_end in (False, True):
+                given = [guarded(np.asarray(array), at_end) for array in arrays]
+                junk = (
+                    np.full(k.size * k.dtype.itemsize, 255, np.uint8).view(k.dtype) for k in kinds
+                )
+                results = [
+                    guarded(x.reshape(k.shape), at_end) for x, k in zip(junk, kinds, strict=True)
+                ]
+                call_as_xla_does(name, given, results, helpers_come=at_end)
+                outcomes.append([result.tobytes() for result in results[:-1]])
+                assert [x.tobytes() for x in given] == [np.asarray(x).tobytes() for x in arrays]
+            assert outcomes[0] == outcomes[1], "the result depends on which thread did the work"
+            calls.append(name)
+            return list(map(np.array, results))
+
+        return lambda *arrays: through_python(run, kinds, *arrays)
+
+    monkeypatch.setattr(jax.ffi, "ffi_call", ffi_call)
+    jax.clear_caches()
+    return calls
+
+
+def through_python(function, kinds, *arrays):
+    return jax.pure_callback(function, kinds, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("machine", "sharing", "width", "batch", "steps"),
+    [
+        (Machine(8, 16, 1), "rows", 7, 1, 2),
+        (Machine(8, 16, 3), "rows", 17, 13, 5),
+        (Machine(16, 32, 2), "columns", 33, 7, 5),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (Machine(8, 16, 2), "rows", 1, 67, 3),
+                (Machine(8, 16, 3), "columns", 48, 1, 19),
+                (Machine(8, 16, 2), "blocks", 15, 2, 11),
+                (Machine(8, 16, 5), "columns", 8, 259, 2),
+                (Machine(16, 32, 2), "rows", 63, 25, 3),
+                (Machine(16, 32, 4), "columns", 129, 6, 4),
+                (Machine(4, 32, 2), "rows", 20, 5, 9),
+            ]
+        ),
+    ],
+)
+def test_it_is_right_and_stays_inside_its_buffers(
+    guards, monkeypatch, machine, sharing, width, batch, steps
+):
+    monkeypatch.setattr(runtime, "this_machine", lambda: machine)
+    # Small limits bring the ways of large kernels down to sizes that a test can afford.
+    limits = {
+        "_WAKING_CYCLES": 1,
+        "_MEETING_CYCLES": 1e9 if sharing == "blocks" else 1e-3,
+        "_PRIVATE_WEIGHT_BYTES": 1e9 if sharing == "rows" else 0,
+        "_PRIVATE_BLOCK_ROWS": 12,
+        "_SHARED_BLOCK_ROWS": 16,
+        "_PANEL_BYTES": 1,
+    }
+    for name, limit in limits.items():
+        monkeypatch.setattr(division, name, limit)
+    assert_agrees(Case(CELL, steps, batch, width, reverse=bool(steps % 2), flags=0), "native")
+    assert len(calls_made := set(guards)) == 3, calls_made  # values alone, forward and backward
