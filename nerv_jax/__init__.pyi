@@ -17,6 +17,9 @@ from .data.packing import pack_sequences as pack_sequences
 from .data.stream import chunk_stream as chunk_stream
 from .data.vocabulary import Vocabulary as Vocabulary
 from .data.whole import batch_sequences as batch_sequences
+from .decode.ctc import ctc_decode as ctc_decode
+from .decode.generation import generate as generate
+from .decode.labels import predict_labels as predict_labels
 from .decode.language import next_token as next_token
 from .decode.rescoring import rescore as rescore
 from .decode.sampling import sample as sample

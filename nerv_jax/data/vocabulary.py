@@ -109,6 +109,10 @@ class Vocabulary:
         """The id of every token that is not listed."""
         return self._ids[UNKNOWN]
 
+    def id_of(self, token: str) -> int:
+        """The id of one token, or `unknown_id`."""
+        return self._ids.get(token, self.unknown_id)
+
     def split(self, line: str) -> Sequence[str]:
         """The tokens of one line."""
         return line.split() if self._unit == "word" else line

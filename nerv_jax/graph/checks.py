@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from nerv_jax.errors import DataError, MissingKeyError, ParamError, check_kind, listing, nearest
-from nerv_jax.graph.connections import End
+from nerv_jax.graph.connections import INPUT, End, Feed
 from nerv_jax.graph.execution import Chunk
+from nerv_jax.graph.padding import sequence_flags
 from nerv_jax.graph.schedule import Schedule
-from nerv_jax.graph.wiring import Wiring, same_shape
+from nerv_jax.graph.wiring import TIME, Wiring, same_shape
 from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.layers.base import Whole
+from nerv_jax.layers.losses import Loss
 from nerv_jax.params.placement import DEVICE, move
 
 
@@ -62,6 +65,8 @@ def as_chunk(
             )
         value = inputs[end.port]
         arrays[end.port] = value if isinstance(value, jax.Array) else np.asarray(value)
+    if flags is not None and not isinstance(flags, Mapping):
+        flags = _with_free_labels(wiring, schedule, arrays, flags)
     by_axis = _flags_by_axis(wiring, schedule, arrays, flags)
     if present is None:
         first = schedule.inputs[0]
@@ -75,6 +80,7 @@ def as_chunk(
     for end in schedule.inputs:
         own = wiring.axis(end)
         _check_input(wiring, end, arrays[end.port], present if own is None else by_axis[own])
+    _check_sequences(wiring, schedule, arrays, by_axis)
     return Chunk(arrays, by_axis, present)
 
 
@@ -125,6 +131,40 @@ def check_whole(
                 f"Layer {name!r} works on one sequence a batch slot, but a slot holds several. "
                 "Use batch_sequences."
             )
+
+
+def _with_free_labels(wiring: Wiring, schedule: Schedule, arrays: list[Any], flags: Any) -> Any:
+    """Flags by axis. Labels without flags of their own are `[batch, longest]`, and are turned."""
+    by_axis = dict.fromkeys(map(wiring.axis, schedule.inputs), flags)
+    for end in schedule.inputs:
+        axis, readers = wiring.axis(end), wiring.readers[end]
+        is_free = all(wiring.port(reader).axis for reader, _ in readers)
+        if axis not in (None, TIME) and is_free and arrays[end.port].ndim == 2:
+            slots, longest = arrays[end.port].shape
+            arrays[end.port] = arrays[end.port].T
+            by_axis[axis] = sequence_flags([longest] * slots, longest, slots)
+    return by_axis
+
+
+def _check_sequences(
+    wiring: Wiring, schedule: Schedule, arrays: list[Any], flags: Mapping[str, Any]
+) -> None:
+    def known(feed: Feed) -> Any:
+        is_given = feed.source.layer == INPUT and not feed.delay
+        values = arrays[feed.source.port] if is_given else None
+        return values, flags[str(wiring.axis(feed.source))]
+
+    for name in schedule.layers:
+        layer = wiring.layers[name]
+        if not isinstance(layer, Loss) or any(p.kind != "whole" for p in layer.input_ports()):
+            continue
+        inputs = list(map(known, wiring.feeds[name]))
+        if any(map(_traced, jax.tree.leaves(inputs))):
+            continue
+        try:
+            layer.check_sequences([Whole(x, m & SEQ_NORM != 0) for x, m in jax.device_get(inputs)])
+        except DataError as error:
+            raise DataError(f"Layer {name!r}: {error}") from None
 
 
 def _flags_by_axis(

@@ -82,7 +82,7 @@ class Model:
             padding.as_sequences(column, f"Input {number}, sequence ") if axis else list(column)
             for number, (column, axis) in enumerate(zip(sequences, axes, strict=True), start=1)
         ]
-        lengths = _lengths_by_axis(columns, axes)
+        lengths = padding.lengths_by_axis(columns, axes)
         order = np.argsort(sum(lengths.values(), np.zeros(len(columns[0]))), kind="stable")
         slots = min(batch_size, 1 << max(len(order) - 1, 0).bit_length())
         plan = self.network.plan(outputs, Tuning())
@@ -108,20 +108,3 @@ class Model:
         """The parameters that the network uses, copied to the device once."""
         wiring = self.network.wiring
         return ParamRepo(checks.needed_params(wiring, list(wiring.layers), self.params))
-
-
-def _lengths_by_axis(columns: list[Any], axes: list[str | None]) -> dict[str, np.ndarray]:
-    lengths: dict[str, np.ndarray] = {}
-    for number, (column, axis) in enumerate(zip(columns, axes, strict=True), start=1):
-        if len(column) != len(columns[0]):
-            raise DataError(
-                f"Input {number} has {len(column)} sequences, and input 1 has {len(columns[0])}."
-            )
-        if axis:
-            own = np.array([len(sequence) for sequence in column], int)
-            for index in np.flatnonzero(own != lengths.setdefault(axis, own)):
-                raise DataError(
-                    f"Sequence {index} has {own[index]} frames in input {number}, and "
-                    f"{lengths[axis][index]} in an earlier input on the same time axis."
-                )
-    return lengths

@@ -1,6 +1,6 @@
 """Ragged sequences as padded arrays, in a bounded number of shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,11 @@ def pad_slots(values: Sequence[Any], batch: int) -> np.ndarray:
 
 
 def pad_batch(
-    columns: Sequence[Sequence[Any]], axes: Sequence[str | None], chosen: Any, batch: int
+    columns: Sequence[Sequence[Any]],
+    axes: Sequence[str | None],
+    chosen: Any,
+    batch: int,
+    padded_length: Callable[[int], int] = bucket_length,
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """The `chosen` sequences of each column as one padded array, and the flags by time axis."""
     arrays, flags = [], {}
@@ -74,7 +78,7 @@ def pad_batch(
             arrays.append(pad_slots(values, batch))
             continue
         lengths = [len(value) for value in values]
-        steps = bucket_length(max(lengths))
+        steps = padded_length(max(lengths))
         flags[axis] = sequence_flags(lengths, steps, batch)
         arrays.append(pad_sequences(values, steps, batch))
     return arrays, flags
@@ -89,3 +93,21 @@ def check_frame_targets(inputs: Sequence[Any], targets: Sequence[Any], repair: s
             raise DataError(
                 f"Sequence {number} has {len(frames)} frames but {len(labels)} targets.{repair}"
             )
+
+
+def lengths_by_axis(columns: list[Any], axes: list[str | None]) -> dict[str, np.ndarray]:
+    """The length of each sequence by time axis, on which all columns must agree."""
+    lengths: dict[str, np.ndarray] = {}
+    for number, (column, axis) in enumerate(zip(columns, axes, strict=True), start=1):
+        if len(column) != len(columns[0]):
+            raise DataError(
+                f"Input {number} has {len(column)} sequences, and input 1 has {len(columns[0])}."
+            )
+        if axis:
+            own = np.array([len(sequence) for sequence in column], int)
+            for index in np.flatnonzero(own != lengths.setdefault(axis, own)):
+                raise DataError(
+                    f"Sequence {index} has {own[index]} frames in input {number}, and "
+                    f"{lengths[axis][index]} in an earlier input on the same time axis."
+                )
+    return lengths

@@ -90,7 +90,7 @@ class Wiring:
         self.axes = dict.fromkeys([*self.layers, *followers])
         for end in self.inputs:
             if str(end) not in followers:
-                self.axes[str(end)] = declared.get(str(end), TIME if self.readers[end] else None)
+                self.axes[str(end)] = declared.get(str(end), self._usual_axis(end))
         pending = True
         while pending:
             pending = False
@@ -100,6 +100,10 @@ class Wiring:
                 if self.axes[end.layer] is None and (axis := self.axis(feed.source)):
                     self.axes[end.layer], pending = axis, True
         return self.axes | {name: self.axes[leader] for name, leader in followers.items()}
+
+    def _usual_axis(self, source: End) -> Axis:
+        wishes = {self.port(reader).axis or TIME for reader, _ in self.readers[source]}
+        return TIME if len(wishes) > 1 else next(iter(wishes), None)
 
     def _check_axes(self) -> None:
         for end, feed in self.edges():

@@ -23,9 +23,12 @@ from nerv_jax.layers.losses import Loss, Penalty, SoftmaxCrossEntropy, SquaredEr
 from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Cell, LinearRecurrence
 from nerv_jax.layers.registry import register
+from nerv_jax.layers.sequence_losses import CRF, CTC, Viterbi
 from nerv_jax.layers.splice import Splice
 
 __all__ = [
+    "CRF",
+    "CTC",
     "GELU",
     "GRU",
     "LSTM",
@@ -64,6 +67,7 @@ __all__ = [
     "SquaredError",
     "Sum",
     "Tanh",
+    "Viterbi",
     "Whole",
     "register",
 ]

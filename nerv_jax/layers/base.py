@@ -29,12 +29,14 @@ class Port(NamedTuple):
             `width`. "target": either, per frame or per sequence as the layer's other inputs are.
             "whole": a `Whole` of all the frames on the source's time axis.
         least_id: the lowest id that is not refused.
+        axis: the time axis of a network input that feeds this port alone, unless it is declared.
     """
 
     name: str
     width: int | None = None
     kind: Literal["values", "ids", "target", "whole"] = "values"
     least_id: int = 0
+    axis: str | None = None
 
 
 class Whole(NamedTuple):

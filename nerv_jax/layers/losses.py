@@ -11,7 +11,7 @@ from jax import Array
 from nerv_jax.errors import check_count
 from nerv_jax.kernels import softmax
 from nerv_jax.kernels.cells import row
-from nerv_jax.layers.base import Context, Layer, Params, Port
+from nerv_jax.layers.base import Context, Layer, Params, Port, Whole
 from nerv_jax.layers.linear import Affine
 from nerv_jax.layers.registry import register
 
@@ -27,6 +27,12 @@ class Loss(Layer):
 
     def output_ports(self) -> Sequence[Port]:
         return [Port("loss", 1)]
+
+    def check_sequences(self, inputs: Sequence[Whole]) -> None:
+        """Raise `DataError` on the host, before a run; for a loss whose ports are all "whole".
+
+        `values` is None for a port that no network input feeds directly.
+        """
 
 
 @register("SoftmaxCrossEntropy")

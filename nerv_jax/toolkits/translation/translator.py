@@ -4,25 +4,28 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nerv_jax.data.batch import Batches
+from nerv_jax.decode.beam import Hypothesis, Task, beam_search
+from nerv_jax.decode.choice import Search
+from nerv_jax.decode.generation import search_length
+from nerv_jax.decode.stepwise import Stepwise
 from nerv_jax.errors import DataError, NervWarning, UsageError, check_amount, check_count
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.api import load_model
 from nerv_jax.graph import checks, padding
+from nerv_jax.graph.connections import INPUT, End
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.progress import progress_bar
-from nerv_jax.toolkits.translation.beam import Hypothesis, Search, beam_search
 from nerv_jax.toolkits.translation.model.network import RIGHT_LEFT
 from nerv_jax.toolkits.translation.model.vocabulary import WordIds
 from nerv_jax.toolkits.translation.pairs import SOURCE, SentencePairs
-from nerv_jax.toolkits.translation.stepwise import Stepwise
 
-_SHORTEST = 16
+_NEEDED = ("source_embedding", "target_embedding", "logits", "attention", "loss")
 _FRAMES_A_SLOT = 64  # a batch of longer sentences has fewer slots, which bounds its memory
 
 
@@ -84,7 +87,7 @@ class Translator:
         words = [WordIds(path) for path in vocabs]
         self.models = tuple(item if isinstance(item, Model) else load_model(item) for item in given)
         self._steps = tuple(
-            Stepwise(model.network, "The model" if item is model else str(item))
+            _decoder(model, "The model" if item is model else str(item))
             for model, item in zip(self.models, given, strict=True)
         )
         sizes, self._reversed = _common_traits(self.models)
@@ -187,7 +190,7 @@ class Translator:
         order = np.argsort(-np.array(lengths), kind="stable")
         with progress_bar(task, len(order), unit="line", show=self._progress, delay=2.0) as bar:
             while len(order):
-                slots, frames = batch_size, _search_length(lengths[order[0]])
+                slots, frames = batch_size, search_length(lengths[order[0]])
                 while slots > 1 and (
                     slots * frames > batch_size * _FRAMES_A_SLOT or slots // 2 >= len(order)
                 ):
@@ -196,7 +199,7 @@ class Translator:
                 yield chosen, slots
                 bar.update(len(chosen))
 
-    def _search(self, beam: int, allow_unk: bool, **options: bool) -> Search:
+    def _search(self, beam: int, allow_unk: bool, **options: Any) -> Search:
         check_count("beam", beam)
         words = self._target.words
         banned = None if allow_unk else words.unk
@@ -211,16 +214,15 @@ class Translator:
         results: list[list[Translation]] = [[] for _ in sentences]
         for chosen, slots in self._groups(list(map(len, sentences)), batch_size, "translate"):
             lengths = [len(sentences[index]) for index in chosen]
-            steps = _search_length(max(lengths))
+            steps = search_length(max(lengths))
             limits = np.ceil(np.minimum(factor * np.array(lengths), 1e9)).astype(np.int32)
-            found = beam_search(
-                search,
-                self._params,
-                padding.pad_sequences([sentences[index] for index in chosen], steps, slots),
-                padding.sequence_flags(lengths, steps, slots),
-                np.pad(limits, (0, slots - len(limits))),
-                normalize,
+            task = Task(
+                [padding.pad_sequences([sentences[index] for index in chosen], steps, slots)],
+                {SOURCE: padding.sequence_flags(lengths, steps, slots)},
+                padding.pad_slots(limits, slots),
+                must_end=padding.pad_slots(lengths, slots) == 1,
             )
+            found = beam_search(search, self._params, task, normalize)
             for index, length, hypotheses in zip(chosen, lengths, found, strict=False):
                 results[index] = [self._translation(item, length) for item in hypotheses]
         return results
@@ -236,9 +238,13 @@ class Translator:
         return Translation(text, score, model_scores, alignment)
 
 
-def _search_length(length: int) -> int:
-    """A power of two: padding the source costs a search little, and compiling it much."""
-    return max(_SHORTEST, 1 << (length - 1).bit_length())
+def _decoder(model: Model, name: str) -> Stepwise:
+    if any(layer not in model.network.layers for layer in _NEEDED):
+        raise UsageError(
+            f"{name} is no translation model. Give an .npz or .bin of dl4mt, Nematus, Amun or "
+            "Marian, or a checkpoint that was made from one."
+        )
+    return Stepwise(model.network, End(INPUT, 1), End("logits", 0), End("attention", 1))
 
 
 def _common_traits(models: Sequence[Model]) -> tuple[list[int], bool]:

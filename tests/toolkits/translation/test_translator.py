@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nerv_jax as nj
+from nerv_jax.decode.choice import largest
 from nerv_jax.errors import DataError, NervWarning, UsageError
-from nerv_jax.toolkits.translation.beam import largest
 from nerv_jax.toolkits.translation.translator import Translator
 from nerv_jax.train.trainer import Trainer
 from tests.support import assert_close, random_params

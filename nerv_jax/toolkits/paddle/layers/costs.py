@@ -1,6 +1,5 @@
 """Paddle v1's cost layers, and its linear-chain CRF."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ import optax
 from jax import Array, lax
 
 from nerv_jax.errors import check_choice
-from nerv_jax.kernels.borders import Borders, select
-from nerv_jax.kernels.recurrence import recur
+from nerv_jax.kernels.crf import crf_loss
 from nerv_jax.layers.base import Context, Param, Params, Port
 from nerv_jax.layers.losses import Loss
 from nerv_jax.layers.registry import register
+from nerv_jax.layers.sequence_losses import Viterbi
 from nerv_jax.toolkits.paddle.layers.frames import ACTIVATIONS
-from nerv_jax.toolkits.paddle.layers.sequences import WholeSequenceLayer, ranks
 
 CROSS_ENTROPY = "multi-class-cross-entropy"
 SELF_NORMALISED = "multi_class_cross_entropy_with_selfnorm"
@@ -132,58 +130,15 @@ class PaddleCRF(Loss):
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         (scores, valid), tags = inputs[0], inputs[1].values[..., 0].astype(jnp.int32)
-        first, last, moves = params["weight"][:1], params["weight"][1:2], params["weight"][2:]
-
-        def step(state: Any, frame: Any) -> tuple[Any, None]:
-            (paths, own, tag_before), (x, tag, is_first) = state, frame
-            entering = jax.nn.logsumexp(paths[:, :, None] + moves[None], axis=1)
-            own_entering = select(is_first, first, (tag_before[:, :, None] * moves[None]).sum(1))
-            own += ((own_entering + x) * tag).sum(axis=-1)
-            return (select(is_first, first, entering) + x, own, tag), None
-
-        marked = jax.nn.one_hot(tags, self.classes)
-        marked /= marked.sum(axis=-1, keepdims=True)  # NaN for a tag out of range
-        zeros = (jnp.zeros_like(scores[0]), jnp.zeros(valid.shape[1]), jnp.zeros_like(scores[0]))
-        borders = Borders.unbroken(*valid.shape)._replace(valid=valid)
-        frames = (scores, marked, ranks(valid) == 0)
-        (paths, own, tag), _ = recur(step, zeros, zeros, frames, borders, context.tuning)
-        value = jax.nn.logsumexp(paths + last, axis=-1) - own - (last * tag).sum(axis=-1)
-        value = jnp.where(valid.any(axis=0), value, 0)[:, None]
+        tags = jnp.where(tags < 0, self.classes, tags)  # Paddle has no unknown tags
+        value = crf_loss(scores, valid, tags, params["weight"], context.tuning)[:, None]
         return _with_scaled_gradient(self.coeff, value * inputs[2] if self.weighted else value)
 
 
 @register("PaddleViterbi")
 @dataclass(frozen=True)
-class PaddleViterbi(WholeSequenceLayer):
+class PaddleViterbi(Viterbi):
     """The best tags under `PaddleCRF`, as integers `[time, batch, 1]`."""
-
-    classes: int
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("scores", self.classes)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("ids", 1)]
 
     def param_specs(self) -> Mapping[str, Param]:
         return _transitions(self.classes)
-
-    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
-        weight, scores = lax.stop_gradient((params["weight"], inputs[0]))
-        borders, tuning = context.frames, dataclasses.replace(context.tuning, reference=True)
-
-        def forward(best: Array, frame: Any) -> tuple[Array, Any]:
-            x, is_first = frame
-            ways = best[:, :, None] + weight[None, 2:]
-            best = select(is_first, weight[:1], ways.max(axis=1)) + x
-            return best, (ways.argmax(axis=1), (best + weight[1:2]).argmax(axis=1))
-
-        def backward(tag: Array, frame: Any) -> tuple[Array, Array]:
-            came_from, best_last, is_last = frame
-            tag = jnp.where(is_last, best_last, tag)[:, None]
-            return jnp.take_along_axis(came_from, tag, axis=1)[:, 0], tag
-
-        zeros, no_tag = jnp.zeros_like(scores[0]), jnp.zeros(scores.shape[1], jnp.int32)
-        _, ways = recur(forward, zeros, zeros, (scores, borders.start), borders, tuning)
-        is_last = borders.end | (ranks(borders.valid) == borders.valid.sum(axis=0)[None] - 1)
-        return recur(backward, no_tag, no_tag, (*ways, is_last), borders, tuning, reverse=True)[1]

@@ -1,0 +1,209 @@
+"""`generate`: the search, for any network that feeds its own output back."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from nerv_jax.decode.beam import Task, beam_search
+from nerv_jax.decode.choice import Search
+from nerv_jax.decode.stepwise import Past, Prompts, Stepwise
+from nerv_jax.errors import DataError, UsageError, check_amount, check_count, check_kind, listing
+from nerv_jax.graph import checks, padding
+from nerv_jax.graph.model import Model, prediction_ports
+from nerv_jax.graph.network import Network
+from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.layers.activations import Softmax
+from nerv_jax.layers.base import Params
+
+_SHORTEST = 16
+
+
+def generate(
+    model: Model,
+    *sources: Sequence[Any],
+    start: int | None = None,
+    prompts: Sequence[Any] | None = None,
+    end: int | None = None,
+    max_length: int = 100,
+    beam: int = 1,
+    normalize: float = 0.0,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    n_best: bool = False,
+    batch_size: int = 32,
+    output: str | None = None,
+) -> list[Any]:
+    """Let a model read its own output; gives the ids `[n]` for each source, without `end`.
+
+    What is chosen goes to the one input on the output's time axis. Layers off that axis run once.
+    If that input takes frames and not ids, it gets the output itself, for `max_length` steps.
+
+    Args:
+        sources: a list of sequences for each other input that the output needs, in their order.
+        start: the id that is fed first. A network that delays the fed input itself takes none.
+        prompts: a sequence for each source, which is fed after `start` and is not given back.
+        end: the id that ends a sequence.
+        beam: how many hypotheses are kept, which 1 makes greedy; or how many samples are drawn.
+        normalize: hypotheses are ranked by `log p / length**normalize`, with `end` counted.
+        temperature: above 0, draw samples, among the `top_k` likeliest ids if that is given.
+        n_best: give a list of `(ids, score)` for each source: all hypotheses, or all samples.
+        output: the port of the logits; by default the first prediction.
+    """
+    check_kind("model", model, Model, "a Model, such as trainer.model(state)")
+    for name, count in {"max_length": max_length, "beam": beam, "batch_size": batch_size}.items():
+        check_count(name, count)
+    check_amount("normalize", normalize)
+    check_amount("temperature", temperature)
+    check_count("seed", seed, least=0)
+    if top_k is not None:
+        check_count("top_k", top_k)
+        if not temperature:
+            raise UsageError("top_k is for sampling. Give a temperature above 0, such as 1.0.")
+    decoder = _decoder(model.network, output)
+    wiring = model.network.wiring
+    takes_ids = _takes_ids(decoder)
+    if not takes_ids and (beam > 1 or temperature or n_best or (start, end) != (None, None)):
+        raise UsageError(
+            f"{decoder.fed} takes frames, so there are no ids to search among. Give only sources, "
+            "prompts and max_length."
+        )
+    classes = wiring.widths[decoder.scores]
+    for name, id in {"start": start, "end": end}.items():
+        if id is not None:
+            check_count(name, id, least=0)
+    if end is not None and classes and end >= classes:
+        raise UsageError(f"end is {end}, but the model chooses among {classes} ids.")
+    rule = "sample" if temperature else "shrink"
+    search = Search(
+        (decoder,), (1.0,), int(beam), None if end is None else int(end),
+        only_best=not n_best and not temperature, rule=rule, top_k=top_k,
+    )  # fmt: skip
+    results: dict[int, Any] = {}
+    for chosen, task in tasks(decoder, sources, start, prompts, max_length, batch_size, seed):
+        if not takes_ids:
+            frames = np.asarray(_continued(decoder, max_length, model.device_params, task))
+            results |= {index: frames[:, slot].copy() for slot, index in enumerate(chosen)}
+            continue
+        found = beam_search(search, [model.device_params], task, normalize, temperature)
+        for index, hypotheses in zip(chosen, found, strict=False):
+            pairs = [
+                (np.array(words[: len(words) - (words[-1] == end)], np.int32), score)
+                for words, score, *_ in hypotheses
+            ]
+            results[index] = pairs if n_best else pairs[0][0]
+    return [results[index] for index in range(len(results))]
+
+
+def tasks(
+    decoder: Stepwise,
+    sources: Sequence[Sequence[Any]],
+    start: int | None,
+    prompts: Sequence[Any] | None,
+    max_length: int,
+    batch_size: int,
+    seed: int = 0,
+) -> Iterator[tuple[list[int], Task]]:
+    """Checked batches of similar length, each with the numbers of its sequences."""
+    wiring = decoder.network.wiring
+    if len(sources) != len(decoder.sources):
+        raise UsageError(
+            f"The output needs {listing(map(str, decoder.sources)) or 'no input'} beside "
+            f"{decoder.fed}, which is fed back, but got {len(sources)} lists of sources. To "
+            "continue sequences, give them as prompts=."
+        )
+    axes = [wiring.axis(end) for end in decoder.sources]
+    columns = [
+        padding.as_sequences(column, f"Source {number}, sequence ") if axis else list(column)
+        for number, (column, axis) in enumerate(zip(sources, axes, strict=True), start=1)
+    ]
+    count = len(columns[0]) if columns else 1 if prompts is None else len(prompts)
+    columns.append(_prompts(decoder, start, prompts, count))
+    axes.append(wiring.axis(decoder.fed))
+    lengths = sum(padding.lengths_by_axis(columns, axes).values())
+    order = np.argsort(-np.asarray(lengths), kind="stable")
+    slots = min(batch_size, 1 << max(count - 1, 0).bit_length())
+    seeds = np.random.SeedSequence(seed).generate_state(count)
+    plan = decoder.network.plan([str(decoder.scores)], Tuning())
+    for first in range(0, count, slots):
+        chosen = order[first : first + slots].tolist()
+        arrays, flags = padding.pad_batch(columns, axes, chosen, slots, search_length)
+        inputs: list[Any] = [None] * len(wiring.inputs)
+        for end, array in zip([*decoder.sources, decoder.fed], arrays, strict=True):
+            inputs[end.port] = array
+        checks.as_chunk(wiring, plan, inputs, flags, np.arange(slots) < len(chosen))
+        inputs[decoder.fed.port], marks = None, flags.pop(str(axes[-1]))
+        longest = max(len(columns[-1][index]) for index in chosen)
+        steps = longest if longest < 2 else len(marks)  # a lone start needs no loop
+        fed = arrays[-1].astype(np.int32 if _takes_ids(decoder) else np.float32)
+        limits = padding.pad_slots([min(max_length, 2**30)] * len(chosen), slots).astype(np.int32)
+        forced = Prompts(fed[:steps], marks[:steps]) if steps else None
+        own_seeds = padding.pad_slots(seeds[chosen], slots)
+        yield chosen, Task(inputs, flags, limits, forced, seeds=own_seeds)
+
+
+def search_length(length: int) -> int:
+    """A power of two: padding the source costs a search little, and compiling it much."""
+    return max(_SHORTEST, 1 << (length - 1).bit_length())
+
+
+def _decoder(network: Network, output: str | None) -> Stepwise:
+    wiring = network.wiring
+    plan = network.plan([output or prediction_ports(network)[0]], Tuning())
+    scores = plan.outputs[0].source
+    if isinstance(wiring.layers.get(scores.layer), Softmax):
+        scores = wiring.feeds[scores.layer][0].source
+    on_axis = [end for end in plan.inputs if wiring.axis(end) == wiring.axis(scores)]
+    decoder = Stepwise(network, (on_axis or plan.inputs)[-1], scores)
+    widths = wiring.widths[scores], wiring.widths[decoder.fed]
+    if not _takes_ids(decoder) and widths[0] != widths[1]:
+        raise UsageError(
+            f"{scores} is {widths[0]} wide, so it cannot be fed to {decoder.fed}, which takes "
+            f"{widths[1]}. Name the port to feed back with output=."
+        )
+    return decoder
+
+
+def _takes_ids(decoder: Stepwise) -> bool:
+    wiring = decoder.network.wiring
+    return any(wiring.port(reader).kind == "ids" for reader, _ in wiring.readers[decoder.fed])
+
+
+def _prompts(
+    decoder: Stepwise, start: int | None, prompts: Sequence[Any] | None, count: int
+) -> list[np.ndarray]:
+    if start is not None and not decoder.reads_present:
+        raise UsageError(f"The network delays {decoder.fed} itself, so it takes no start.")
+    frame = () if _takes_ids(decoder) else (decoder.network.wiring.widths[decoder.fed] or 1,)
+    given = padding.as_sequences([[]] * count if prompts is None else prompts, "prompts")
+    if len(given) != count:
+        raise DataError(f"There are {count} sources but {len(given)} prompts.")
+    if given and given[0].ndim <= 2 and np.prod(given[0].shape[1:]) == np.prod(frame):
+        given = [prompt.reshape(len(prompt), *frame) for prompt in given]
+    elif not any(map(len, given)):
+        given = [np.zeros((0, *frame))] * count
+    if start is not None:
+        given = [np.insert(prompt, 0, start, axis=0) for prompt in given]
+    if decoder.reads_present and not all(map(len, given)):
+        raise UsageError(
+            f"The first step reads {decoder.fed}. Give start=, the id that the decoder read first "
+            "in training, or prompts= that are not empty."
+        )
+    return given
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _continued(decoder: Stepwise, steps: int, params: Params, task: Task) -> Array:
+    batch = len(task.limits)
+
+    def step(past: Past, _: None) -> tuple[Past, Array]:
+        frame, _shown, past = decoder.step(params, memory, past, batch)
+        return decoder.after(params, memory, past, frame), frame
+
+    with Tuning().products():
+        memory, past = decoder.encode(params, task.inputs, task.flags, task.prompts, batch)
+        return lax.scan(step, past, length=steps)[1]
