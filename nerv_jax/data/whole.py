@@ -45,7 +45,7 @@ def batch_sequences(
         check_choice("labels", labels, ("frame", "sequence", "free"))
         columns.append(_target_column(arrays, targets, labels))
         axes.append(TIME if labels == "frame" else None)
-    return WholeSequences(columns, axes, batch_size, seed if shuffle else None)
+    return WholeSequences(columns, axes, batch_size, seed if shuffle else None, labels == "free")
 
 
 def _guess_labels(arrays: list[np.ndarray], targets: Sequence[Any]) -> str:
@@ -106,11 +106,18 @@ class WholeSequences(Bucketed):
     """One column for each port, on the time axis named in `axes`; the first is the input."""
 
     def __init__(
-        self, columns: list[Any], axes: list[str | None], slots: int, seed: int | None
+        self,
+        columns: list[Any],
+        axes: list[str | None],
+        slots: int,
+        seed: int | None,
+        free: bool = False,
     ) -> None:
         super().__init__(map(len, columns[0]), slots, seed)
-        self._columns, self._axes = columns, axes
+        self._columns, self._axes, self._free = columns, axes, free
 
     def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch:
         arrays, flags = padding.pad_batch(self._columns, self._axes, chosen, self._slots)
+        if self._free:
+            arrays[-1][~present] = -1
         return Batch(arrays[0], tuple(arrays[1:]), flags[TIME], present)

@@ -182,10 +182,10 @@ def _prompts(
     given = padding.as_sequences([[]] * count if prompts is None else prompts, "prompts")
     if len(given) != count:
         raise DataError(f"There are {count} sources but {len(given)} prompts.")
-    if given and given[0].ndim <= 2 and np.prod(given[0].shape[1:]) == np.prod(frame):
+    if not any(map(len, given)):
+        given = [np.zeros((0, *frame), np.int32)] * count
+    elif np.prod(given[0].shape[1:]) == np.prod(frame):
         given = [prompt.reshape(len(prompt), *frame) for prompt in given]
-    elif not any(map(len, given)):
-        given = [np.zeros((0, *frame))] * count
     if start is not None:
         given = [np.insert(prompt, 0, start, axis=0) for prompt in given]
     if decoder.reads_present and not all(map(len, given)):
