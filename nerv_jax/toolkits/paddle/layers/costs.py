@@ -96,7 +96,8 @@ class PaddleCost(Loss):
             case "multi_binary_label_cross_entropy":
                 is_on = (y if y.ndim == p.ndim else jax.nn.one_hot(y, self.dim)) > 0.5
                 return -jnp.log(jnp.where(is_on, p, 1 - p))
-        own = -jnp.log(jnp.take_along_axis(p, y[..., None], axis=-1, wrap_negative_indices=False))
+        labels = jnp.where(y < 0, p.shape[-1], y)  # a stray id gives NaN, and must not wrap round
+        own = -jnp.log(jnp.take_along_axis(p, labels[..., None], axis=-1))
         if self.cost == CROSS_ENTROPY:
             return own
         log_total = jnp.log(p.sum(axis=-1, keepdims=True))
