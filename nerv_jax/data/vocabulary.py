@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nerv_jax.data.token_lists import listed_tokens
 from nerv_jax.errors import (
     DataError,
     FormatError,
@@ -63,15 +64,15 @@ class Vocabulary:
     def load(cls, path: PathLike, unit: str = "word") -> "Vocabulary":
         """Read a run folder, a file that `save` wrote, or a list with one token of `unit` a line.
 
-        In a list of words, what follows the word on its line (a count, say) is ignored.
+        Counts in a list are ignored, whether they follow the tokens or stand before them.
         """
+        check_choice("unit", unit, ("word", "char"))
         found = existing(path)
         found = found / FILE_NAME if found.is_dir() else found
         try:
             if found.suffix == ".json":
                 return cls(*_from_json(found))
-            rows = [line.split()[:1] if unit == "word" else [line] for line in read_lines(found)]
-            words = [row[0] for row in rows if row and row[0]]
+            words = listed_tokens(list(read_lines(found)), unit, str(found))
             if not words:
                 raise DataError("It is empty. List one token a line.")
             return cls(words, unit)

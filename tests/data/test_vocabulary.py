@@ -42,3 +42,31 @@ def test_a_corpus_is_cached_until_its_file_changes(tmp_path):
     path.write_text(" \n\n")
     with pytest.raises(DataError, match="holds no text"):
         nj.Corpus.read(path, vocabulary, cache=cache)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "unit", "tokens"),
+    [
+        ("      5 the\n     13 7\n", "word", ["the", "7"]),
+        ('word,count\nthe,5\n",",3\n1,000,2\n<s>\n', "word", ["the", ",", "1,000", "<s>"]),
+        ("the;5\n;;3\n", "word", ["the", ";"]),
+        ("5,the\n3,cat\n", "word", ["the", "cat"]),
+        ("word\tcount\n7\t5\nthe\t0.5\n", "word", ["7", "the"]),
+        ("the\n1,000\ncat noun\n", "word", ["the", "1,000", "cat"]),
+        ("1,000\n2,000\n", "word", ["1,000", "2,000"]),
+        ("a 5\n  4\n3\t3\n", "char", ["a", " ", "3"]),
+        ("a \n \nb\t\n<s>\n", "char", ["a", " ", "b", "<s>"]),
+        ("     12 a\n      9  \n      3 5\n", "char", ["a", " ", "5"]),
+        ('a,5\n",",3\n', "char", ["a", ","]),
+    ],
+)
+def test_counts_in_a_list_are_no_tokens(tmp_path, text, unit, tokens):
+    (tmp_path / "v.txt").write_text(text)
+    assert nj.Vocabulary.load(tmp_path / "v.txt", unit).words == (*tokens, "<eos>", "<unk>")
+
+
+def test_words_in_a_list_of_characters_are_named(tmp_path):
+    (tmp_path / "v.txt").write_text("a\nthe\n")
+    with pytest.warns(nj.errors.NervWarning, match="'the' is not one character"):
+        nj.Vocabulary.load(tmp_path / "v.txt", "char")

@@ -111,3 +111,23 @@ def test_a_word_that_is_not_utf8_is_kept_and_reported(tmp_path):
 def test_a_bad_vocabulary_is_refused(tmp_path, name, text, message):
     with pytest.raises(FormatError, match=f"{name}.*{message}"):
         load(tmp_path, name, text)
+
+
+def test_later_nematus_has_its_unknown_word_after_go(tmp_path):
+    words = ["<EOS>", "<GO>", "<UNK>", "a", "<unk>", "</s>"]
+    as_json = json.dumps({word: id for id, word in enumerate(words)})
+    for name, text in (("v.json", as_json), ("v.txt", "\n".join(words))):
+        vocabulary = load(tmp_path, name, text)
+        assert vocabulary.encode("a zebra <unk>", 4).tolist() == [3, 2, 2, 0]
+        assert vocabulary.decode([9]) == "<UNK>"
+
+
+def test_an_ordinary_word_in_the_place_of_the_unknown_one_is_named(tmp_path):
+    with pytest.warns(NervWarning, match="id 1 of 'the' stands for it"):
+        load(tmp_path, "v.json", '{"eos": 0, "the": 1}')
+
+
+@pytest.mark.parametrize("line", ["the 5", "the\t-3.5", "   5 the"])
+def test_a_list_with_counts_is_refused(tmp_path, line):
+    with pytest.raises(FormatError, match=r"line 3: .* a word with a number"):
+        load(tmp_path, "v.txt", f"</s>\n<unk>\n{line}\n")

@@ -18,10 +18,14 @@ from nerv_jax.files.text import read_lines
 _Entry = tuple[str, Any, str]
 
 # PyYAML rejects some words that Marian leaves unquoted, so such lines are read directly.
-_UNQUOTED = re.compile(r"""(?![ \t"'#&*!]|[?:] )(.+?) *:[ \t]+([0-9]+)(?:[ \t]+#.*|[ \t]*)""")
+_UNQUOTED = re.compile(
+    r"""(?![ \t"'#&*!]|[?:] )(.+?)(?<! ) *+:[ \t]++([0-9]++)([ \t]+#.*|[ \t]*)"""
+)
 _FLOW_STYLE = re.compile(r"(?:\s|#.*\n|---)*+\{")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # these take every scalar as text
-_SPECIAL = (("eos", "</s>"), ("UNK", "<unk>"))  # ids 0 and 1, in Nematus and in Marian
+# Ids 0 and 1 in early Nematus and in Marian, and the words of later Nematus, where 1 is <GO>.
+_SPECIAL = (("eos", "</s>", "<EOS>"), ("UNK", "<unk>", "<UNK>"))
+_COUNTED = re.compile(r"[0-9]++[ \t]++[^ \t]++|[^ \t]++[ \t]++[-+.0-9eE]++")
 
 
 class WordIds:
@@ -57,15 +61,28 @@ class WordIds:
         return re.sub("[\r\n]", " ", " ".join(self._words.get(id, unknown) for id in ids))
 
     def _special(self, usual: int, *, has_ids: bool) -> int:
-        nematus, marian = _SPECIAL[usual]
-        if has_ids and (self._words.get(usual, nematus) == nematus or marian not in self._ids):
+        early, marian, later = _SPECIAL[usual]
+        if has_ids and self._words.get(usual) in (early, marian):
             return usual
-        if marian not in self._ids:
+        if self._ids.get(later) == 2 * usual:  # the others may then be ordinary words
+            return 2 * usual
+        if has_ids and usual not in self._words:
+            return usual
+        for word in (marian, later):
+            if word in self._ids:
+                return self._ids[word]
+        if not has_ids:
             raise FormatError(
                 f"{self.path} has no line {marian!r}, which a vocabulary of one word a line needs. "
                 "If the file gives ids, its name must end in .yml, .yaml or .json."
             )
-        return self._ids[marian]
+        warnings.warn(
+            f"{self.path} has no {marian!r}, so the id {usual} of {self._words[usual]!r:.60} "
+            "stands for it. Check that it is the vocabulary that the model was trained with.",
+            NervWarning,
+            stacklevel=2,
+        )
+        return usual
 
 
 def _text(path: Path, suffix: str) -> str:
@@ -93,6 +110,11 @@ def _line_entries(text: str, path: Path) -> Iterator[_Entry]:
     for id, word in enumerate(text.rstrip("\n \t").split("\n") if text else []):
         if not word.strip(" \t"):
             raise FormatError(f"{path}, line {id + 1} is empty. Each line holds the word of an id.")
+        if _COUNTED.fullmatch(word.strip(" \t")):
+            raise FormatError(
+                f"{path}, line {id + 1}: {word!r:.60} is a word with a number. List the words "
+                "alone; or, if the file gives ids as `word: id`, end its name in .yml."
+            )
         yield word.strip(" \t"), id, f", line {id + 1}"
 
 
