@@ -8,6 +8,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from nerv_jax.errors import UsageError, check_choice
+from nerv_jax.files.commands import Typed
 
 _TRUTH = {"": True, "true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
@@ -33,7 +34,7 @@ class Command(TyperCommand):
 def forward(
     model: Annotated[Path, Argument(help="A TNet or Kaldi nnet1 model, or a checkpoint.")],
     features: Annotated[
-        str, Argument(metavar="INPUT", help="ark:FILE, scp:FILE, ark:-, HTK, .npy or .npz.")
+        str, Argument(metavar="INPUT", help="ark:FILE, scp:FILE, 'ark:COMMAND |', HTK or NumPy.")
     ],
     out: Annotated[
         str,
@@ -61,6 +62,9 @@ def forward(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace OUTPUT. An ark: specifier always does.")
     ] = False,
+    allow_commands: Annotated[
+        bool, Option("--allow-commands", help="Also run the commands inside script files.")
+    ] = False,
 ) -> None:
     """Run features through a model, in place of nnet-forward or TFeaCat."""
     check_choice("value of --use-gpu", use_gpu, ("yes", "no", "optional", "wait"))
@@ -71,8 +75,8 @@ def forward(
     with jax.default_device("cpu" if use_gpu == "no" else None):
         forward(
             model,
-            features,
-            out,
+            Typed(features),
+            Typed(out),
             feature_transform=feature_transform or None,
             no_softmax=no_softmax,
             apply_log=apply_log,
@@ -84,4 +88,5 @@ def forward(
             log_posterior=log_posterior,
             gmm_bypass=gmm_bypass,
             overwrite=overwrite,
+            allow_commands=allow_commands,
         )

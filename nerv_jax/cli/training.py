@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from nerv_jax.errors import UsageError
+from nerv_jax.files.commands import Typed
 from nerv_jax.toolkit_tables import function_for
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ def train(
     feature_transform: Annotated[Path | None, Option(help="A network to apply first.")] = None,
     to: Annotated[str | None, Option(help="The format of the fine-tuned model.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace that model file.")] = False,
+    allow_commands: Annotated[
+        bool, Option("--allow-commands", help="Also run the commands inside script files.")
+    ] = False,
 ) -> None:
     """Train a language model on text, or fine-tune a model on labelled frames."""
     for_frames = {
@@ -42,6 +46,7 @@ def train(
         "feature-transform": feature_transform,
         "to": to,
         "overwrite": overwrite,
+        "allow-commands": allow_commands,
     }
     changes = list(settings or [])
     if model is None:
@@ -64,8 +69,9 @@ def train(
         raise UsageError("Fine-tuning needs --labels, with a class for each frame of --train.")
     recipe = TrainerConfig.from_file(find_config(config)) if config else None
     function_for("train --model")(
-        model, train, labels, out,
-        valid_features=valid, valid_labels=valid_labels, label_map=label_map,
+        model, Typed(train), Typed(labels), out, allow_commands=allow_commands,
+        valid_features=valid and Typed(valid), valid_labels=valid_labels and Typed(valid_labels),
+        label_map=label_map,
         feature_transform=feature_transform, epochs=epochs, config=recipe, settings=changes,
         out_format=to, overwrite=overwrite, on_epoch=lambda report: _print(report, "loss"),
     )  # fmt: skip

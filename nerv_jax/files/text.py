@@ -67,9 +67,12 @@ def read_text(path: PathLike) -> str:
 
 
 @contextmanager
-def open_bytes(path: PathLike) -> Iterator[Any]:
-    """For formats that may be binary: a stream that can peek, with text as plain UTF-8."""
-    with _unpacked(path) as raw:
+def open_bytes(path: PathLike, opened: Any = None) -> Iterator[Any]:
+    """For formats that may be binary: a stream that can peek, with text as plain UTF-8.
+
+    With `opened`, that stream is read, and `path` only names it.
+    """
+    with _unpacked(path, opened) as raw:
         head = raw.peek(4)
         if head.startswith(codecs.BOM_UTF8):
             raw.read(len(codecs.BOM_UTF8))
@@ -79,10 +82,10 @@ def open_bytes(path: PathLike) -> Iterator[Any]:
 
 
 @contextmanager
-def _unpacked(path: PathLike) -> Iterator[Any]:
+def _unpacked(path: PathLike, opened: Any = None) -> Iterator[Any]:
     name = name_of(path)
     with os_errors(name, "read"), ExitStack() as stack:
-        raw: Any = (
+        raw: Any = opened or (
             sys.stdin.buffer if path == "-" else stack.enter_context(existing(path).open("rb"))
         )
         if not hasattr(raw, "peek"):

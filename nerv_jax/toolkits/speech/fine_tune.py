@@ -70,6 +70,7 @@ def fine_tune(
     shuffle: bool = True,
     out_format: str | None = None,
     overwrite: bool = False,
+    allow_commands: bool = False,
     on_epoch: Callable[[Report], object] | None = None,
     progress: bool = True,
 ) -> tuple[Model, History]:
@@ -88,6 +89,7 @@ def fine_tune(
         feature_transform: a network to apply first, which does not train.
         config: its `opt_config`, `run` and `seed` are used, after the `settings` (`KEY=VALUE`).
             The rule is `optim.kaldi` unless `method` names another; `weight_decay` is its L2.
+        allow_commands: run the shell commands in specifiers and in script files.
         on_epoch: is called with each report, whose metrics hold the frame "accuracy".
     """
     settings = [settings] if isinstance(settings, str) else list(settings)
@@ -106,14 +108,15 @@ def fine_tune(
         out_format = out_format or _format_for(out, model, start)
         _rehearse_saving(out, start, out_format, overwrite)
     frozen = _frozen(start, config.opt_config)
-    task = _Task(start, models.as_transform(feature_transform, start), frozen)
-    known = open_labels(labels, label_map)
+    task = _Task(start, models.as_transform(feature_transform, start), frozen, allow_commands)
+    known = open_labels(labels, label_map, allow_commands)
     train = task.examples(features, known)
     options = _with_defaults(config.opt_config, task, train, has_rate)
     seed = config.seed % 2**32
     valid = None
     if valid_features is not None:
-        known = known if valid_labels is None else open_labels(valid_labels, label_map)
+        if valid_labels is not None:
+            known = open_labels(valid_labels, label_map, allow_commands)
         size = config.run.eval_batch_size or options.batch_size
         valid = task.batches(task.examples(valid_features, known), size, None, drop_rest=False)
     trainer = task.trainer(config.replace(opt_config=options), progress)
@@ -155,6 +158,7 @@ class _Task:
     model: Model
     transform: Model | None
     frozen: set[str]
+    allow_commands: bool
 
     def __post_init__(self) -> None:
         network = self.model.network
@@ -168,9 +172,8 @@ class _Task:
     def examples(self, features: reading.Features, labels: Any) -> _Examples:
         name, count = reading.name_of(features), sum(self.loss.widths)
         examples, unlabelled = _Examples([], [], []), []
-        for one in models.fitting(
-            reading.read_utterances(features), name, self.model, self.transform
-        ):
+        given = reading.read_utterances(features, allow_commands=self.allow_commands)
+        for one in models.fitting(given, name, self.model, self.transform):
             classes = labels.of(one.key, len(one.frames), one.period)
             if classes is None:
                 unlabelled.append(one.key)

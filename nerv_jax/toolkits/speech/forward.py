@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.errors import DataError, NervWarning, UsageError, check_count
-from nerv_jax.files.paths import PathLike, existing, os_errors
+from nerv_jax.files.paths import PathLike
 from nerv_jax.graph.model import Model
 from nerv_jax.layers import Softmax
 from nerv_jax.progress import progress_bar
 from nerv_jax.toolkits.speech import models, streaming
-from nerv_jax.toolkits.speech.features import reading
-from nerv_jax.toolkits.speech.features.streams import Utterance
+from nerv_jax.toolkits.speech.features import locations, reading, streams
+from nerv_jax.toolkits.speech.features.streams import Location, Utterance
 from nerv_jax.toolkits.speech.features.writing import write_utterances
-from nerv_jax.toolkits.speech.kaldi import items
 from nerv_jax.toolkits.speech.layers.tnet import BlockSoftmax
 
 _FLOOR = 1e-20
@@ -45,6 +44,7 @@ def forward(
     log_posterior: bool = False,
     gmm_bypass: bool = False,
     overwrite: bool = False,
+    allow_commands: bool = False,
     progress: bool = True,
 ) -> Iterator[tuple[str, np.ndarray]] | None:
     """Run each utterance, and write the outputs to `out`; without `out`, iterate over them.
@@ -63,6 +63,7 @@ def forward(
             `end_frm_ext` adds them after it. A range of an HTK file gets its real neighbours.
         log_posterior: give `ln y`.
         gmm_bypass: give `sqrt(-2 ln y)`.
+        allow_commands: run the shell commands in specifiers and in script files.
     """
     asked = (no_softmax, apply_log, log_posterior, gmm_bypass)
     forms = [name for name, is_asked in zip(_OUTPUT_FORMS, asked, strict=True) if is_asked]
@@ -95,7 +96,8 @@ def forward(
         return one._replace(frames=y if priors is None else y - priors)
 
     def outputs() -> Iterator[Utterance]:
-        given = reading.read_utterances(features, (start_frm_ext, end_frm_ext))
+        context = start_frm_ext, end_frm_ext
+        given = reading.read_utterances(features, context, allow_commands=allow_commands)
         fitting = models.fitting(given, reading.name_of(features), main, transform)
         stream = models.transformed(transform, ((one, one.frames) for one in fitting))
         results = streaming.run(main, stream, before_last if no_softmax and has_softmax else port)
@@ -109,7 +111,7 @@ def forward(
 
     if out is None:
         return ((one.key, one.frames) for one in outputs())
-    write_utterances(out, outputs(), overwrite=overwrite)
+    write_utterances(out, outputs(), overwrite=overwrite, allow_commands=allow_commands)
     return None
 
 
@@ -138,5 +140,6 @@ def _log_priors(source: Any, classes: int | None, floor: float) -> np.ndarray:
 
 
 def _read_counts(path: PathLike) -> np.ndarray:
-    with os_errors(path, "read"), existing(path).open("rb") as file:
-        return items.array(items.scanner_of(file, path), "the counts")
+    streams.refuse_plain_command(path)
+    location = Location.of_argument(path)
+    return locations.cut(locations.read_whole(location, "the counts"), location.range, str(path))

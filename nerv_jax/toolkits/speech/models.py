@@ -7,18 +7,21 @@ import numpy as np
 
 from nerv_jax import layers
 from nerv_jax.errors import DataError, UsageError
-from nerv_jax.files.paths import PathLike, existing
+from nerv_jax.files.paths import PathLike, expanded, os_errors
 from nerv_jax.formats.api import load_model
 from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.graph.network import Network
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.toolkits.speech import streaming
-from nerv_jax.toolkits.speech.features.streams import Utterance
+from nerv_jax.toolkits.speech.features import streams
+from nerv_jax.toolkits.speech.features.streams import Location, Utterance
+from nerv_jax.toolkits.speech.kaldi import items, reader
+from nerv_jax.toolkits.speech.scanner import Scanner
 
 
 def as_model(model: Model | PathLike) -> Model:
     """The model, or that in the file; it must map frames of features to frames."""
-    found = model if isinstance(model, Model) else load_model(model)
+    found = model if isinstance(model, Model) else _load(model)
     network, wiring = found.network, found.network.wiring
     plan = network.plan(prediction_ports(network), Tuning())
     takes_ids = any(wiring.port(end).kind == "ids" for end, _ in wiring.readers[wiring.inputs[0]])
@@ -31,9 +34,19 @@ def as_model(model: Model | PathLike) -> Model:
     return found
 
 
+def _load(path: PathLike) -> Model:
+    streams.refuse_plain_command(path)
+    location = Location.of_argument(path)
+    if location.offset is None or location.range is not None:
+        return load_model(path)
+    with streams.opened(location, may_run=False) as file:
+        items.start_object(source := Scanner(file, location.path, location.offset))
+        return reader.scan_model(source)
+
+
 def as_transform(transform: Model | PathLike | None, model: Model) -> Model | None:
     """The feature transform, checked against the model after it. An empty file is none."""
-    if transform is None or (not isinstance(transform, Model) and _is_empty(existing(transform))):
+    if transform is None or (not isinstance(transform, Model) and _is_empty(expanded(transform))):
         return None
     found = as_model(transform)
     given, taken = width_at(found.network, output_port(found.network)), input_width(model)
@@ -46,7 +59,8 @@ def as_transform(transform: Model | PathLike | None, model: Model) -> Model | No
 
 
 def _is_empty(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size < 16 and not path.read_bytes().strip()
+    with os_errors(path, "read"):
+        return path.is_file() and path.stat().st_size < 16 and not path.read_bytes().strip()
 
 
 def output_port(network: Network) -> str:

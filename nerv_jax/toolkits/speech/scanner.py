@@ -110,7 +110,7 @@ class Scanner:
     def text_integer(self, what: str, least: int | None = None) -> int:
         """A decimal whole number."""
         word = self.next_word()
-        if not _INTEGER.fullmatch(word) or abs(int(word)) >= 2**31:
+        if not _INTEGER.fullmatch(word) or not -(2**31) <= int(word) < 2**31:
             raise self.expected(f"{what}, a whole number")
         if least is not None and int(word) < least:
             raise self.expected(f"{what}, at least {least}")
@@ -143,7 +143,8 @@ class Scanner:
 
     def _fill(self, wanted: int = 0) -> bool:
         # read1 takes what a pipe has, and so never waits for more than is needed.
-        more = self._file.read1(max(wanted, _BLOCK_BYTES))
+        # But a long word or line that came in such pieces would be copied once for each.
+        more = self._file.read(wanted) if wanted > _BLOCK_BYTES else self._file.read1(_BLOCK_BYTES)
         if more:
             self._count_lines()
             self._bytes_before += self._at

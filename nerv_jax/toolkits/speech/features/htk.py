@@ -15,6 +15,7 @@ _INTEGER_KINDS = {0: "WAVEFORM", 5: "IREFC", 10: "DISCRETE"}
 _CHECKSUM_BYTES = 2
 _SCALE_FRAMES = 4  # a compressed file's two float32 vectors count as four frames
 _WIDEST = 32767 // 4
+_MOST_OVERRUN = 1000  # frames by which a range may pass the end of its file
 
 
 class _Header(NamedTuple):
@@ -73,7 +74,7 @@ def read(
     stored = np.frombuffer(data, dtype, header.frames * width, _HEADER_BYTES).reshape(-1, width)
     stored = stored[_SCALE_FRAMES * compressed :]
     first, last = span or (0, len(stored) - 1)
-    if span and (first > last or first >= len(stored)):
+    if span and (first > last or first >= len(stored) or last >= len(stored) + _MOST_OVERRUN):
         raise FormatError(
             f"{name} has frames 0 to {len(stored) - 1}, so [{first},{last}] is no range of it. "
             "Give the first and the last frame, counted from 0."

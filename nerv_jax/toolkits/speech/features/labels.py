@@ -1,6 +1,5 @@
 """A class for each frame, from an HTK master label file (MLF) or from Kaldi's alignments."""
 
-import fnmatch
 import os
 import re
 import warnings
@@ -12,13 +11,16 @@ import numpy as np
 
 from nerv_jax.errors import DataError, FormatError, NervWarning, UsageError, check_count, nearest
 from nerv_jax.files.paths import PathLike
-from nerv_jax.files.text import name_of, open_bytes, read_text
-from nerv_jax.toolkits.speech.features import reading, streams
+from nerv_jax.files.text import name_of, read_lines
+from nerv_jax.toolkits.speech.features import ark, reading, streams
+from nerv_jax.toolkits.speech.features.lists import ListReader
+from nerv_jax.toolkits.speech.features.patterns import Patterns
 
 LabelMap = PathLike | Sequence[str]
 
 _SEGMENT = re.compile(r"([0-9]{1,15})\s+([0-9]{1,15})\s+(\S+)")
 _QUIET_OVERRUN = 10
+_MOST_FRAMES = 20_000_000  # of a record whose features are not given: 55 hours at 10 ms
 
 
 def read_labels(
@@ -27,6 +29,7 @@ def read_labels(
     *,
     frames: Mapping[str, int] | None = None,
     period: int = streams.DEFAULT_PERIOD,
+    allow_commands: bool = False,
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Each utterance's key and its classes, int32 `[time]`, from an MLF or Kaldi alignments.
 
@@ -35,9 +38,10 @@ def read_labels(
         frames: the number of frames by feature name. Then just these are looked up, and checked
             or, in an MLF, cut to that length. Otherwise the key of `"*/utt1.lab"` is `utt1`.
         period: of a frame in an MLF, in units of 100 ns.
+        allow_commands: run shell commands, as in `ark:ali-to-pdf ... |`.
     """
     check_count("period", period)
-    labels = open_labels(path, label_map)
+    labels = open_labels(path, label_map, allow_commands)
     if frames is None:
         yield from labels.everything(period)
         return
@@ -61,7 +65,7 @@ class Alignments:
                 )
             if key in self._classes:
                 raise DataError(f"{name}: {key!r} is labelled twice. Remove one.")
-            self._classes[key] = classes.astype(np.int32)
+            self._classes[key] = ark.as_int32(classes, f"{name}: {key!r}")
 
     def everything(self, period: int) -> Iterable[tuple[str, np.ndarray]]:
         """All keys with their classes."""
@@ -89,14 +93,7 @@ class MasterLabels:
 
     def __init__(self, lines: Iterable[str], name: str, label_map: LabelMap) -> None:
         self.name, self._records = name, list(_records(lines, name, _classes(label_map)))
-        # Nearly all patterns are a name after at most one star, and so need no search.
-        self._exact: dict[str, _Record] = {}
-        self._wild: list[_Record] = []
-        for record in self._records:
-            if re.search(r"[*?]", record.pattern.removeprefix("*/")):
-                self._wild.append(record)
-            else:
-                self._exact.setdefault(record.pattern, record)
+        self._patterns = Patterns([record.pattern for record in self._records])
 
     def everything(self, period: int) -> Iterable[tuple[str, np.ndarray]]:
         """All records with their classes, as long as their last labels."""
@@ -108,21 +105,12 @@ class MasterLabels:
         """The classes of the features called `key`, which have `count` frames."""
         names = [f"{stem}.lab" for stem in (key, os.path.splitext(key)[0])]  # noqa: PTH122
         for name in names:
-            if record := self._find(name):
+            if (number := self._patterns.first(name)) is not None:
+                record = self._records[number]
                 return self._frames(record, key, count, period or streams.DEFAULT_PERIOD)
         raise DataError(
             f'{self.name} has no record for {key!r}. Add one that matches "{names[1]}".'
         )
-
-    def _find(self, name: str) -> _Record | None:
-        parts = name.split("/")
-        patterns = [name, *("/".join(["*", *parts[k:]]) for k in range(len(parts)))]
-        found = [self._exact[pattern] for pattern in patterns if pattern in self._exact]
-        for record in self._wild:
-            pattern = record.pattern.replace("[", "[[]")
-            if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(f"/{name}", pattern):
-                found.append(record)
-        return min(found, default=None)
 
     def _frames(self, record: _Record, key: str, count: int | None, period: int) -> np.ndarray:
         spans = sorted(
@@ -131,6 +119,11 @@ class MasterLabels:
         )
         spans = [span for span in spans if span[0] < span[1]]
         length = max((end for _, end, *_ in spans), default=0)
+        if count is None and length > _MOST_FRAMES:
+            raise FormatError(
+                f"{self.name}, line {record.line}: {key!r} would have {length:,} frames, and the "
+                f"limit is {_MOST_FRAMES:,}. Check that its times are in units of 100 ns."
+            )
         count = length if count is None else count
         if length > count + _QUIET_OVERRUN:
             message = (
@@ -153,14 +146,13 @@ class MasterLabels:
 
 
 def open_labels(
-    labels: PathLike | Mapping[str, Any], label_map: LabelMap | None
+    labels: PathLike | Mapping[str, Any], label_map: LabelMap | None, allow_commands: bool
 ) -> Alignments | MasterLabels:
     """The labels in a file of either kind, or in a mapping from key to classes."""
     if isinstance(labels, Mapping):
         return Alignments(labels.items(), "The labels")
-    flags, path = streams.split_specifier(labels)
-    name = name_of(path)
-    with open_bytes(path) as file:
+    with reading.opened(labels, allow_commands) as (file, specifier, location):
+        name = name_of(location.path)
         if re.match(rb'\s*(#!MLF!#|")', file.peek(64)):
             if label_map is None:
                 raise UsageError(
@@ -169,12 +161,14 @@ def open_labels(
             return MasterLabels(reading.text_lines(file), name, label_map)
         if label_map is not None:
             raise UsageError(f"A label map is for an MLF, and {name} does not start with #!MLF!#.")
-        return Alignments(((u.key, u.frames) for u in reading.read_open(file, flags, path)), name)
+        lists = ListReader(allow_commands=allow_commands)
+        entries = reading.read_open(file, specifier, location, lists)
+        return Alignments(((one.key, one.frames) for one in entries), name)
 
 
 def _classes(label_map: LabelMap) -> dict[str, int]:
     is_file = isinstance(label_map, str | os.PathLike)
-    names = read_text(label_map).split() if isinstance(label_map, str | os.PathLike) else label_map
+    names = _class_names(label_map) if isinstance(label_map, str | os.PathLike) else label_map
     classes: dict[str, int] = {}
     for number, name in enumerate(names):
         if classes.setdefault(name, number) != number:
@@ -183,6 +177,24 @@ def _classes(label_map: LabelMap) -> dict[str, int]:
                 f"{classes[name]} and class {number}. List each name once, and nothing else."
             )
     return classes
+
+
+def _class_names(path: PathLike) -> list[str]:
+    """Names in order, as TNet reads them; or a symbol table, with `name id` on each line."""
+    rows = [row for row in map(str.split, read_lines(path)) if row]
+    words = [word for row in rows for word in row]
+    if any(len(row) != 2 for row in rows) or all(map(str.isdecimal, words)):
+        return words
+    for names, ids in ((words[::2], words[1::2]), (words[1::2], words[::2])):
+        if all(map(str.isdecimal, ids)):
+            by_id = dict(zip(ids, names, strict=True))
+            if by_id.keys() != set(map(str, range(len(rows)))):
+                raise FormatError(
+                    f"{path}: the numbers beside its names are not the classes 0 to "
+                    f"{len(rows) - 1}. List the names alone, in the order of the model's outputs."
+                )
+            return [by_id[str(id)] for id in range(len(rows))]
+    return words
 
 
 def _records(lines: Iterable[str], name: str, classes: Mapping[str, int]) -> Iterator[_Record]:

@@ -4,18 +4,21 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nerv_jax.errors import FormatError, UsageError, check_choice
+from nerv_jax.files import text
 from nerv_jax.files.atomic import Drafts
-from nerv_jax.files.paths import PathLike, local, os_errors
+from nerv_jax.files.commands import Typed, piped
+from nerv_jax.files.paths import PathLike, existing, expanded, local, os_errors
 
 DEFAULT_PERIOD = 100_000  # 10 ms, in HTK's unit of 100 ns
 _FLAGS = ("ark", "scp", "t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "f", "nf", "bg")
-_SPECIFIER = re.compile(r"((?:\w+,)*(?:ark|scp)(?:,\w+)*):(.*)", re.DOTALL)
+_SPECIFIER = re.compile(r"([\w,]++):(.*)", re.DOTALL)
 
 
 class Utterance(NamedTuple):
@@ -31,38 +34,134 @@ class Utterance(NamedTuple):
     extended: bool = False
 
 
-def split_specifier(specifier: PathLike) -> tuple[list[str], str]:
-    """The flags and the path of `ark,t:path`; a plain path has no flags."""
-    text = os.fspath(specifier)
-    found = _SPECIFIER.fullmatch(text)
-    flags, path = (found[1].split(","), found[2]) if found else ([], text)
-    for flag in flags:
-        check_choice(f"flag in {text!r}:", flag, _FLAGS)
-    refuse_command(path, repr(text))
-    if not path:
-        raise UsageError(f"{text!r} names no file. Give a path, or - for stdin or stdout.")
-    return flags, path
+class RefusedCommand(FormatError):
+    """A command that was not allowed to run. Unlike a bad entry, it is never skipped."""
 
 
-def refuse_command(location: str, place: str) -> None:
-    """Refuse what Kaldi or HTK would run in a shell."""
-    if location.strip().endswith("|") or location.strip().startswith("|"):
-        raise FormatError(
-            f"{place}: {location.strip()!r} is a shell command, and those are never run. Run it "
-            "yourself, and pass its result as a file, or through a pipe as ark:-."
+class Specifier(NamedTuple):
+    """`ark,t:path` in its parts; a plain path has no flags. `may_run` is for `path` alone."""
+
+    flags: list[str]
+    path: str
+    may_run: bool
+
+    @classmethod
+    def parse(cls, specifier: PathLike, allow_commands: bool) -> "Specifier":
+        """Only what has an `ark:` or `scp:` prefix can be a command."""
+        given = os.fspath(specifier)
+        found = _SPECIFIER.fullmatch(given)
+        if not found or {"ark", "scp"}.isdisjoint(found[1].split(",")):
+            refuse_plain_command(given)
+            parsed = cls([], given, may_run=False)
+        else:
+            may_run = allow_commands or isinstance(specifier, Typed)
+            parsed = cls(found[1].split(","), found[2], may_run)
+            for flag in parsed.flags:
+                check_choice(f"flag in {given!r}:", flag, _FLAGS)
+            check_command(parsed.path, may_run)
+        if not parsed.path:
+            raise UsageError(f"{given!r} names no file. Give a path, or - for stdin or stdout.")
+        return parsed
+
+    @property
+    def is_permissive(self) -> bool:
+        """Kaldi's `p`: what cannot be read or has no place is left out."""
+        return [flag for flag in self.flags if flag in ("p", "np")][-1:] == ["p"]
+
+
+class Location(NamedTuple):
+    """Kaldi's `file:offset[range]`, of which the file may be a command that ends in `|`."""
+
+    path: str
+    offset: int | None = None
+    range: str | None = None
+
+    @classmethod
+    def parse(cls, given: str) -> "Location":
+        rest, span = split_enclosed(given, "[]")
+        path, _, offset = rest.rpartition(":")
+        if path and re.fullmatch("[0-9]{1,18}", offset):
+            return cls(path, int(offset), span)
+        return cls(rest, None, span)
+
+    @classmethod
+    def of_argument(cls, given: PathLike) -> "Location":
+        """As `parse`, unless a file has just that name."""
+        path = os.fspath(given)
+        return cls(path) if os.path.lexists(expanded(path)) else cls.parse(path)
+
+
+def split_enclosed(line: str, brackets: str) -> tuple[str, str | None]:
+    """`a[b]` as `a` and `b`. Brackets around a `/` are part of a path."""
+    before, _, inside = line.removesuffix(brackets[1]).rpartition(brackets[0])
+    if before and line.endswith(brackets[1]) and {"/", brackets[1]}.isdisjoint(inside):
+        return before.rstrip(), inside
+    return line, None
+
+
+def is_command(path: str) -> bool:
+    """Whether Kaldi or HTK would run this in a shell."""
+    return path.rstrip().endswith("|") or path.lstrip().startswith("|")
+
+
+def refuse_plain_command(path: PathLike) -> None:
+    """Refuse what looks like a command where only a file is taken, unless it is a file."""
+    if is_command(given := os.fspath(path)) and not os.path.lexists(given):
+        raise RefusedCommand(
+            f"{given!r:.300} is a shell command, and a plain file name is never run. Save its "
+            "result in a file; or, for features and labels, put ark: or scp: before it."
+        )
+
+
+def check_command(path: str, may_run: bool) -> None:
+    """Refuse a command unless it `may_run`."""
+    if is_command(path) and not may_run:
+        raise RefusedCommand(
+            f"{path.strip()!r:.300} is a shell command. If you trust it, give allow_commands=True "
+            "(--allow-commands); or run it yourself, and pass its result as a file."
         )
 
 
 @contextmanager
-def created(drafts: Drafts, path: PathLike, *, overwrite: bool) -> Iterator[Any]:
-    """A file that appears with the other `drafts`; or stdout for `-`, or a pipe or a device."""
+def opened(location: Location, may_run: bool, base: Path = Path()) -> Iterator[Any]:
+    """The bytes of a file from its offset on, of stdin for `-`, or of a command's output."""
+    with ExitStack() as stack:
+        name: PathLike = location.path
+        raw = None
+        if may_run and is_command(location.path):
+            raw = stack.enter_context(_pipe(location.path, writing=False))
+        elif name != "-":
+            name = base / expanded(name) if base != Path() else name
+            if location.offset:
+                stack.enter_context(os_errors(name, "read"))
+                raw = stack.enter_context(existing(name).open("rb"))
+                raw.seek(location.offset)
+        yield stack.enter_context(text.open_bytes(name, raw))
+
+
+@contextmanager
+def created(
+    drafts: Drafts, path: PathLike, *, overwrite: bool, may_run: bool = False
+) -> Iterator[Any]:
+    """A file that appears with the other `drafts`; or stdout for `-`, a device or a command."""
     if path == "-" or str(path) == "/dev/stdout":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-        return
-    with os_errors(path, "write"):
-        target = local(path)
-        if not target.exists() or target.is_file() or target.is_dir():
-            target = drafts.add(path, overwrite=overwrite)
-        with target.open("wb") as file:
-            yield file
+    elif may_run and is_command(str(path)):
+        with _pipe(str(path), writing=True) as pipe:
+            yield pipe
+    else:
+        with os_errors(path, "write"):
+            target = local(path)
+            if not target.exists() or target.is_file() or target.is_dir():
+                target = drafts.add(path, overwrite=overwrite)
+            with target.open("wb") as file:
+                yield file
+
+
+def _pipe(path: str, *, writing: bool) -> Any:
+    path = path.strip()
+    if path.startswith("|") != writing or path.endswith("|") == writing:
+        form = "written to is '| command'" if writing else "read from is 'command |'"
+        raise UsageError(f"{path!r:.300} has its | at the wrong end: a command that is {form}.")
+    return piped(path.strip("|").strip(), writing=writing)

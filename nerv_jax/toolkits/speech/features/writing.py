@@ -1,6 +1,8 @@
 """Features out: Kaldi archives, NumPy files and HTK files."""
 
+import itertools
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -11,10 +13,9 @@ import numpy as np
 
 from nerv_jax.errors import DataError, UsageError
 from nerv_jax.files.atomic import Drafts, drafting
-from nerv_jax.files.paths import PathLike, local, os_errors
-from nerv_jax.files.text import read_lines
-from nerv_jax.toolkits.speech.features import ark, htk, streams
-from nerv_jax.toolkits.speech.features.streams import Utterance
+from nerv_jax.files.paths import PathLike, expanded, local, os_errors
+from nerv_jax.toolkits.speech.features import ark, htk, reading, streams
+from nerv_jax.toolkits.speech.features.streams import Location, Specifier, Utterance
 
 
 def write_features(
@@ -22,16 +23,18 @@ def write_features(
     features: Mapping[str, Any] | Iterable[tuple[str, Any]],
     *,
     overwrite: bool = False,
+    allow_commands: bool = False,
 ) -> None:
     """Write arrays `[time, dim]` by key, one at a time, as float32.
 
     `path` is a Kaldi specifier (`ark:out.ark`, `ark,t:-`, `ark,scp:out.ark,out.scp`), which
     replaces its files as Kaldi does; an `.ark` or `.npz` file; a folder, for an HTK file a key;
     or an `.npy` or (by any other suffix) HTK file of one utterance. Integers `[time]` go into an
-    archive as alignments.
+    archive as alignments. A shell command (`ark:| gzip -c > out.gz`) needs `allow_commands`.
     """
     pairs = features.items() if isinstance(features, Mapping) else features
-    write_utterances(path, (_checked(*pair) for pair in pairs), overwrite=overwrite)
+    utterances = (_checked(*pair) for pair in pairs)
+    write_utterances(path, utterances, overwrite=overwrite, allow_commands=allow_commands)
 
 
 def _checked(key: str, values: Any) -> Utterance:
@@ -41,27 +44,27 @@ def _checked(key: str, values: Any) -> Utterance:
     return Utterance(str(key), array.astype(np.float32) if array.ndim == 2 else array)
 
 
-def write_utterances(target: PathLike, utterances: Iterable[Utterance], *, overwrite: bool) -> None:
+def write_utterances(
+    target: PathLike, utterances: Iterable[Utterance], *, overwrite: bool, allow_commands: bool
+) -> None:
     """See `write_features`. No file appears or changes before all utterances are written."""
+    specifier = Specifier.parse(target, allow_commands)
     with drafting() as drafts:
-        _write(drafts, target, utterances, overwrite)
+        if "scp" in specifier.flags and "ark" not in specifier.flags:
+            _write_listed(drafts, specifier, utterances, allow_commands)
+        else:
+            _write(drafts, specifier, utterances, overwrite)
 
 
 def _write(
-    drafts: Drafts, target: PathLike, utterances: Iterable[Utterance], overwrite: bool
+    drafts: Drafts, target: Specifier, utterances: Iterable[Utterance], overwrite: bool
 ) -> None:
-    flags, path = streams.split_specifier(target)
-    suffix, binary = Path(path).suffix.lower(), "t" not in flags
+    flags, path, _ = target
+    suffix = Path(path).suffix.lower()
     with os_errors(path, "write"):
         is_folder = not flags and (path.endswith(("/", os.sep)) or local(path).is_dir())
-    if "ark" in flags and "scp" in flags:
-        if flags.index("scp") < flags.index("ark") or "," not in path or path.startswith("-,"):
-            raise UsageError(f"{target}: write both as ark,scp:FILE.ark,FILE.scp.")
-        _write_archive(drafts, utterances, *path.split(",", 1), binary=binary, overwrite=True)
-    elif "scp" in flags:
-        _write_listed(drafts, path, utterances, binary)
-    elif flags or suffix == ".ark" or path == "-":
-        _write_archive(drafts, utterances, path, binary=binary, overwrite=overwrite or bool(flags))
+    if flags or re.fullmatch(r"\.ark(:[0-9]+(\[.*)?)?", suffix) or path == "-":
+        _write_archive(drafts, target, utterances, overwrite or bool(flags))
     elif is_folder:
         _write_folder(drafts, Path(path), utterances, overwrite)
     elif suffix == ".scp":
@@ -77,41 +80,86 @@ def _write(
 
 
 def _write_archive(
-    drafts: Drafts,
-    utterances: Iterable[Utterance],
-    path: str,
-    index: str = "",
-    *,
-    binary: bool,
-    overwrite: bool,
+    drafts: Drafts, target: Specifier, utterances: Iterable[Utterance], overwrite: bool
 ) -> None:
-    if index and local(index).absolute() == local(path).absolute():
-        raise UsageError(f"{path} cannot be both the archive and its list. Name two files.")
+    path, index = _archive_and_index(target)
+    if streams.is_command(path):  # its `> out.gz` must not empty a file for input that is bad
+        rest = iter(utterances)
+        utterances = itertools.chain(list(itertools.islice(rest, 1)), rest)
+    options = {"overwrite": overwrite, "may_run": target.may_run}
     with ExitStack() as stack:
-        listing = index and stack.enter_context(streams.created(drafts, index, overwrite=overwrite))
-        file, size = stack.enter_context(streams.created(drafts, path, overwrite=overwrite)), 0
+        listing = index and stack.enter_context(streams.created(drafts, index, **options))
+        file, size = stack.enter_context(streams.created(drafts, path, **options)), 0
         for one in utterances:
             key = ark.key_bytes(one.key)
             size += file.write(key)
             if listing:
                 listing.write(b"%s%s:%d\n" % (key, os.fsencode(path), size))
-            size += file.write(ark.object_bytes(one.frames, binary=binary))
+            size += file.write(ark.object_bytes(one.frames, binary="t" not in target.flags))
             file.flush()  # a decoder at the other end of a pipe is waiting
 
 
-def _write_listed(drafts: Drafts, path: str, utterances: Iterable[Utterance], binary: bool) -> None:
-    """Kaldi's `scp:` target: an existing list says in which file each key goes."""
-    pairs = (line.strip().split(None, 1) for line in read_lines(path))
-    files = {pair[0]: pair[1] for pair in pairs if len(pair) == 2}
-    for one in utterances:
-        if one.key not in files:
-            raise DataError(
-                f"{path} names no file for {one.key!r}. To make an archive with its list, give "
-                "ark,scp:FILE.ark,FILE.scp."
+def _archive_and_index(target: Specifier) -> tuple[str, str]:
+    flags, path, index = target.flags, target.path, ""
+    if "scp" in flags:
+        path, _, index = path.partition(",")
+        is_file = path not in ("", "-") and not streams.is_command(path)
+        if flags.index("scp") < flags.index("ark") or not index or not is_file:
+            raise UsageError(
+                f"{','.join(flags)}:{target.path}: write both as ark,scp:FILE.ark,FILE.scp."
             )
-        streams.refuse_command(files[one.key], path)
-        with streams.created(drafts, files[one.key], overwrite=True) as file:
-            file.write(ark.object_bytes(one.frames, binary=binary))
+        if expanded(index).absolute() == local(path).absolute():
+            raise UsageError(f"{path} cannot be both the archive and its list. Name two files.")
+    for name in (path, index) if flags else ():
+        streams.check_command(name, target.may_run)
+    _check_whole_file(path)
+    _check_whole_file(index)
+    return path, index
+
+
+def _check_whole_file(path: str, place: str = "") -> None:
+    location = Location.parse(path)
+    is_part = location.offset is not None or re.fullmatch(r"[0-9:, ]+", location.range or "")
+    if is_part and not streams.is_command(path):
+        raise UsageError(
+            f"{place}{path} is a part of a file, and as in Kaldi only whole files are written. "
+            "To make an archive with its list, give ark,scp:FILE.ark,FILE.scp."
+        )
+
+
+def _write_listed(
+    drafts: Drafts, target: Specifier, utterances: Iterable[Utterance], allow_commands: bool
+) -> None:
+    """Kaldi's `scp:` target: an existing list says in which file each key goes."""
+    files, taken = _listed_files(target, allow_commands), dict[str, str]()
+    for one in utterances:
+        if (path := files.get(one.key)) is None:
+            if target.is_permissive:
+                continue
+            raise DataError(
+                f"{target.path} names no file for {one.key!r}. To make an archive with its list, "
+                "give ark,scp:FILE.ark,FILE.scp."
+            )
+        if path != "-" and not streams.is_command(path):
+            if (real := os.path.realpath(local(path))) in taken:
+                raise DataError(
+                    f"{target.path}: {one.key!r} would replace {taken[real]!r} in {path}. Give "
+                    "each utterance a key and a file of its own."
+                )
+            taken[real] = one.key
+        with streams.created(drafts, path, overwrite=True, may_run=allow_commands) as file:
+            file.write(ark.object_bytes(one.frames, binary="t" not in target.flags))
+
+
+def _listed_files(target: Specifier, allow_commands: bool) -> dict[str, str]:
+    files = {}
+    with streams.opened(Location.of_argument(target.path), target.may_run) as file:
+        for number, line in enumerate(reading.text_lines(file), start=1):
+            if len(pair := line.strip().split(None, 1)) == 2:
+                streams.check_command(pair[1], allow_commands)
+                _check_whole_file(pair[1], f"{target.path}, line {number}: ")
+                files[pair[0]] = pair[1]
+    return files
 
 
 def _write_folder(

@@ -34,13 +34,19 @@ def read_model(path: Path) -> Model:
     """The network in a text or binary nnet1 file."""
     with path.open("rb") as file:
         source = items.scanner_of(file, path)
-        try:
-            parts = _network(source, nested=False)
-        except RecursionError:
-            raise FormatError(f"{path}: its networks are nested too deeply to read.") from None
+        model = scan_model(source)
         if source.next_word():
             message = f"{source.place}: what follows </Nnet> is ignored, as in Kaldi."
             warnings.warn(message, NervWarning, stacklevel=2)
+    return model
+
+
+def scan_model(source: Scanner) -> Model:
+    """The network that starts where `source` stands."""
+    try:
+        parts = _network(source, nested=False)
+    except RecursionError:
+        raise FormatError(f"{source.name}: its networks are nested too deeply to read.") from None
     return chain.as_model(parts, {"kaldi": {"binary": source.binary}})
 
 
@@ -241,6 +247,7 @@ _READERS: dict[str, Callable[[Scanner, int, int], Part]] = {
     "<Rescale>": _partial(_elementwise, layers.Scale),
     "<Sigmoid>": lambda source, i, o: Part(layers.Sigmoid(i)),
     "<Tanh>": lambda source, i, o: Part(layers.Tanh(i)),
+    "<ReLU>": lambda source, i, o: Part(layers.ReLU(i)),  # of a fork
     "<Softmax>": lambda source, i, o: Part(layers.Softmax(i)),
     "<HiddenSoftmax>": _partial(_plain, kaldi.HiddenSoftmax, ()),
     "<BlockSoftmax>": _block_softmax,
