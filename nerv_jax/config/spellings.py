@@ -18,7 +18,7 @@ from nerv_jax.files.text import is_marked, read_lines
 # A comment, so that other readers of both spellings pass over it.
 _FLOAT_ERA = "# era: float"
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_PYTHON_LINE = re.compile(r"^\s*(from\s+[\w.]+\s+import\b|import\s+\w|\w+\()", re.MULTILINE)
+_PYTHON_LINE = re.compile(r"^[ \t]*(from\s+[\w.]+\s+import\b|import\s+\w|\w+\()", re.MULTILINE)
 _FIRST_LINE = re.compile(r"^[ \t]*[^#\s].*", re.MULTILINE)
 
 
@@ -70,7 +70,7 @@ def from_toml(text: str, kind: str, source: str) -> tuple[Message, Era]:
 def from_text(text: str, kind: str, source: str) -> tuple[Message, Era]:
     """The message named `kind` that protobuf `text` spells, and its era."""
     schema.check_size(len(text), source)
-    if version := re.search(r"^\s*format_version\s*:\s*(\d{1,9})\b", text, re.MULTILINE):
+    if version := re.search(r"^[ \t]*format_version\s*:\s*(\d{1,9})\b", text, re.MULTILINE):
         schema.check_version(int(version[1]), source)
     raw = schema.message_class(kind, raw=True)()
     try:

@@ -12,11 +12,11 @@ _MARK = r"<[^\s<>]++>"
 _HEADER = re.compile(r'\s*+"?[^\W\d]++"?(?:[ \t]++|[,;] ?)"?[^\W\d]++"?\s*+')
 
 
-def _layouts(token: str) -> list[re.Pattern[str]]:
+def _layouts(token: str, rest: str) -> list[re.Pattern[str]]:
     return [
         re.compile(layout)
         for layout in (
-            rf"(?P<token>{token})[ \t]++{_NUMBER}(?:[ \t].*)?",
+            rf"(?P<token>{token})[ \t]++{_NUMBER}{rest}",
             rf" *+[0-9]++[ \t](?P<token>{token})[ \t]*+",  # as `uniq -c` writes
             rf"(?:(?P<quoted>{_QUOTED})|(?P<token>{token}))[,;] ?{_NUMBER}[ \t]*+",
             rf"[0-9]++[,;](?:(?P<quoted>{_QUOTED})|(?P<token>{token}))[ \t]*+",
@@ -24,7 +24,7 @@ def _layouts(token: str) -> list[re.Pattern[str]]:
     ]
 
 
-_LAYOUTS = {"word": _layouts(r"\S+"), "char": _layouts(rf"{_MARK}|.")}
+_LAYOUTS = {"word": _layouts(r"\S+", "(?: .*)?"), "char": _layouts(rf"{_MARK}|.", r"[ \t]*+")}
 
 
 def listed_tokens(lines: Sequence[str], unit: str, name: str) -> list[str]:

@@ -36,7 +36,7 @@ def damaged(path: Path, cause: object) -> FormatError:
 
 def warn_skipped(path: Path, names: Iterable[str], reason: str) -> None:
     """Say once what a reader left out, if anything."""
-    if skipped := listing(names):
+    if skipped := listing(names, 40):
         warnings.warn(f"{path}: skipped {skipped}: {reason}.", NervWarning, stacklevel=2)
 
 

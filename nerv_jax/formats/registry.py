@@ -17,6 +17,7 @@ toolkit's, in `toolkit_tables.FORMATS`. Its functions are plain:
 
 import difflib
 import pkgutil
+import re
 import threading
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -31,6 +32,7 @@ from nerv_jax.errors import FormatError, UsageError, check_choice
 from nerv_jax.files.atomic import OwnFiles, atomic_target, standing
 from nerv_jax.files.paths import PathLike, existing, expanded, local, os_errors
 from nerv_jax.formats.arrays import Arrays
+from nerv_jax.formats.downloads import weights_file
 from nerv_jax.formats.table import FORMATS
 
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ _LOOKALIKES = {
     (b"\x93NUMPY",): "a single array without an id. Read it with np.load",
     (b"\x1f\x8b",): "packed with gzip. Unpack it first",
 }
+# A version, and then the name of the producer or else a later field.
+_ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _HEAD_BYTES = 4096
 
 
@@ -78,12 +82,21 @@ def identify(path: PathLike) -> tuple[Path, str]:
         found = existing(standing(expanded(path)))
         if name := _recognised(found):
             return found, name
+        if found.is_dir() and (inner := weights_file(found)):
+            return identify(inner)
         head = _head(found)
     if found.is_file() and not head:
         raise FormatError(f"{found} is empty. Copy or write it again.")
     for signs, what in _LOOKALIKES.items():
         if head.startswith(signs):
             raise FormatError(f"{found} is {what}.")
+    if _ONNX.match(head):
+        raise FormatError(
+            f"{found} is an ONNX model, which is not read here. Run it with onnxruntime, or load "
+            "the checkpoint that it was exported from."
+        )
+    if found.is_dir() and (found / "saved_model.pb").exists():
+        raise FormatError(f"{found} is a TensorFlow SavedModel. Save it from Keras as .keras.")
     raise FormatError(
         f"{found}: its content is in no format that is known here. If it was cut short or "
         f"damaged, copy it again. The formats are {', '.join(FORMATS)}."

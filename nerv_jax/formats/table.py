@@ -6,11 +6,13 @@ from nerv_jax import toolkit_tables
 # light import come first.
 FORMATS = {
     "torch": ("torch:FORMAT", ".pt", ".pth"),
+    "keras": ("keras:FORMAT",),
     "npz": ("npz:FORMAT", ".npz"),
     "safetensors": ("safetensors:FORMAT", ".safetensors"),
     "msgpack": ("msgpack:FORMAT", ".msgpack"),
+    "shards": ("shards:FORMAT",),
     "orbax": ("orbax:FORMAT", ".orbax"),
     "run": ("run_folder:FORMAT",),
     **toolkit_tables.FORMATS,
 }
-WRITABLE = [name for name in FORMATS if name not in ("torch", "run")]
+WRITABLE = [name for name in FORMATS if name not in ("torch", "keras", "shards", "run")]

@@ -63,3 +63,13 @@ def gru_step(params: Params, h: Array, x: Array) -> tuple[Array, Array]:
     update = jax.nn.sigmoid(xz + hz)
     h = (1 - update) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + update * h
     return h, h
+
+
+def gru_reset_first_step(params: Params, h: Array, x: Array) -> tuple[Array, Array]:
+    """One GRU step, with the reset gate applied before the recurrent product."""
+    xr, xz, xn = jnp.split(x @ params["input_weight"] + row(params["bias"], x), 3, axis=-1)
+    gate_weight, candidate_weight = jnp.split(params["recurrent_weight"], [2 * h.shape[-1]], axis=1)
+    hr, hz = jnp.split(h @ gate_weight, 2, axis=-1)
+    update = jax.nn.sigmoid(xz + hz)
+    h = (1 - update) * jnp.tanh(xn + (jax.nn.sigmoid(xr + hr) * h) @ candidate_weight) + update * h
+    return h, h

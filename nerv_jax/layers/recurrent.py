@@ -166,15 +166,18 @@ class GRU(_Gated):
 
     `n = tanh(x Wn + bn + r * (h' Un + candidate_bias))` and `h = (1 - z) * n + z * h'`, with
     `input_weight[dim_in, 3 hidden]`, `recurrent_weight[hidden, 3 hidden]` and `bias[3 hidden]`.
+    With `reset_after=False`, as in Keras, `n = tanh(x Wn + bn + (r * h') Un)`.
     """
 
+    reset_after: bool = field(default=True, kw_only=True, metadata={"later": True})
     _gates: ClassVar[int] = 3
 
     def _more_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"candidate_bias": (self.hidden,)}
+        return {"candidate_bias": (self.hidden,)} if self.reset_after else {}
 
     def step(self, params: Params, state: Any, *inputs: Any) -> tuple[Any, Array]:
-        return cells.gru_step(params, state, inputs[0])
+        step = cells.gru_step if self.reset_after else cells.gru_reset_first_step
+        return step(params, state, inputs[0])
 
 
 @register("LSTM")

@@ -54,6 +54,8 @@ def to_json(value: Any, where: str) -> Any:
         item.name: to_json(getattr(value, item.name), where)
         for item in dataclasses.fields(value)
         if item.init and item.name not in ("ids", "init_scale")
+        # An argument that came after a release is left out at its default, so files stay alike.
+        if not (item.metadata.get("later") and getattr(value, item.name) == item.default)
     }
     common = {"ids": dict(vars(value)["ids"]) or None, "init_scale": vars(value)["init_scale"]}
     common = {name: setting for name, setting in common.items() if setting is not None}

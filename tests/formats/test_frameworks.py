@@ -1,3 +1,5 @@
+import logging
+
 import jax
 import numpy as np
 import pytest
@@ -199,3 +201,70 @@ def test_a_network_inside_a_network_is_reached():
     network = chain(block=TWO_ALIKE)
     params = random_params(network)
     assert nj.import_weights(network, nj.export_weights(network, params))[0] == params
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_pytorch_rnn_and_layer_norm_in_and_out(torch, activation):
+    rnn = torch.nn.RNN(3, 2, nonlinearity=activation, bidirectional=True)
+    model, x = torch.nn.ModuleList([rnn, torch.nn.LayerNorm(4)]), normal(0, 5, 2, 3)
+    both = layers.Bidirectional(layers.RNN(3, 2, activation))
+    network = chain(rnn=both, norm=layers.LayerNorm(4))
+    params = random_params(network)
+    exported = nj.export_weights(network, params, like=model)
+    model.load_state_dict({id: torch.tensor(value) for id, value in exported.items()})
+    assert_close(run(network, params, x), model[1](rnn(torch.tensor(x))[0]).detach().numpy())
+    assert nj.import_weights(network, model, strict=True)[0] == params
+
+
+@pytest.mark.parametrize("kind", ["RNN", "LSTM", "GRU"])
+def test_pytorch_cell_classes(torch, kind):
+    cell, x = getattr(torch.nn, f"{kind}Cell")(3, 4), normal(0, 2, 1, 3)
+    network = chain(cell=getattr(layers, kind)(3, 4))
+    last = cell(torch.tensor(x[1]), cell(torch.tensor(x[0])))
+    expected = (last[0] if kind == "LSTM" else last).detach().numpy()
+    assert_close(run(network, nj.import_weights(network, cell)[0], x)[1], expected)
+
+
+def test_settings_that_differ_are_noticed(torch):
+    with pytest.raises(errors.ParamError, match="activation='relu'"):
+        nj.import_weights(chain(rnn=layers.RNN(3, 2)), torch.nn.RNN(3, 2, nonlinearity="relu"))
+    norm = chain(norm=layers.LayerNorm(4))
+    with pytest.warns(errors.NervWarning, match=r"epsilon=0\.1"):
+        nj.import_weights(norm, torch.nn.LayerNorm(4, eps=0.1))
+    others = torch.nn.BatchNorm1d(4).state_dict(), torch.nn.GroupNorm(2, 4), torch.nn.RMSNorm(4)
+    for other in others:
+        with pytest.raises(errors.ParamError, match="no weight at all"):
+            nj.import_weights(norm, other, strict=True)
+
+
+def test_a_nested_checkpoint_is_matched_by_the_names_inside_it(torch):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("query", "key")})
+    checkpoint = {"epoch": 3, "model": model.state_dict(), "adam": [{"step": torch.ones(())}]}
+    network = chain(key=layers.Affine(2, 2), query=layers.Affine(2, 2))
+    with pytest.warns(errors.NervWarning, match="their 'adam/0/step'"):
+        params, _ = nj.import_weights(network, checkpoint, strict=True)
+    assert params == nj.import_weights(network, model)[0]
+
+
+@pytest.mark.parametrize("raw", ["rnn.module.weight_hh_l0_raw", "rnn.weight_hh_l0_raw"])
+@pytest.mark.parametrize("has_copy", [True, False])
+def test_a_weight_dropped_matrix_is_the_trained_one(raw, has_copy):
+    network = chain(rnn=layers.LSTM(3, 2))
+    params = random_params(network)
+    state = nj.export_weights(network, params, names={"rnn": "rnn.module"})
+    state[raw] = state.pop("rnn.module.weight_hh_l0")
+    state |= {"rnn.module.weight_hh_l0": 0 * state[raw]} if has_copy else {}
+    assert nj.import_weights(network, state, strict=True)[0] == params
+    doubled = nj.export_weights(network, params.map(lambda _, x: 2 * x), like=state)
+    np.testing.assert_array_equal(doubled[raw], 2 * state[raw])
+
+
+def test_an_import_of_nothing_is_loud_and_strict_refuses_any_gap(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("nerv_jax"), "handlers", [caplog.handler])
+    with pytest.warns(errors.NervWarning, match=r"no weight at all.*'x' is Affine\(2, 5\)"):
+        assert not nj.import_weights(TWO_ALIKE, linear("x", 0, rows=5))[0]
+    assert "imported nothing" in caplog.text
+    both = linear("fc1", 0) | linear("fc2", 1)
+    for source in (linear("x", 0, rows=5), linear("fc1", 0), both | {"gain": normal(0, 2)}):
+        with pytest.raises(errors.ParamError, match="unmatched"):
+            nj.import_weights(TWO_ALIKE, source, strict=True)

@@ -1,3 +1,6 @@
+import argparse
+import collections
+import datetime
 import os
 import zipfile
 
@@ -54,16 +57,37 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        MakesAFolder,
-        lambda _: torch.nn.Linear(1, 1),
-        lambda _: np.ones(1),
-        lambda _: torch.tensor([1j]).conj(),
-    ],
-)
-def test_anything_but_tensors_and_containers_is_refused_and_not_run(tmp_path, make):
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("is_zip", "protocol"), [(True, 2), (True, 5), (False, 2)])
+def test_harmless_extras_are_skipped_by_name(tmp_path, is_zip, protocol):
+    marked = torch.nn.Parameter(torch.ones(2))
+    marked.note = "tied"
+    noted = torch.ones(2)
+    noted.note = {1}
+    extras = {
+        "counter": collections.Counter({5: 1}),
+        "by_pair": {(1, 2): 3, None: 4, ((1,), 2): 5},
+        "defaults": collections.defaultdict(list, a=[1]),
+        "device": torch.device("cpu"),
+        "sets": [{1, 2}, frozenset("a")],
+        "bytes": [b"\xff", b"", bytearray(b"a"), 1j, range(3)],
+        "numpy": [np.float64(1), np.ones(2), np.random.RandomState(0).get_state()],
+        "args": argparse.Namespace(out=tmp_path, weights=torch.ones(1), when=datetime.date.min),
+        "classes": [torch.optim.SGD, torch.nn.MSELoss(), torch.strided, torch.__version__],
+        "sparse": torch.eye(2).to_sparse(),
+        "meta": torch.empty(2, device="meta"),
+        "conjugate": torch.tensor([1j]).conj(),
+        "quantised": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
+    }
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+    torch.save({"marked": marked, "noted": noted, **extras}, tmp_path / "x.pt", **options)
+    with pytest.warns(errors.NervWarning, match=errors.listing(extras, 20)):
+        repo = nj.load_params(tmp_path / "x.pt")
+    assert bits(repo) == bits(dict.fromkeys(["marked", "noted"], np.ones(2, "f4")))
+
+
+@pytest.mark.parametrize("make", [MakesAFolder, lambda _: torch.nn.Linear(1, 1)])
+def test_a_call_or_a_whole_module_is_refused_and_not_run(tmp_path, make):
     torch.save({"w": torch.ones(1), "other": make(tmp_path / "ran")}, tmp_path / "x.pt")
     with pytest.raises(errors.FormatError, match="state_dict"):
         nj.load_params(tmp_path / "x.pt")

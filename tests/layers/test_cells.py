@@ -37,6 +37,7 @@ OWN_LSTM = layers.Recurrent(lstm_step, 2, 3, layers.LSTM(2, 3).param_specs(), st
 CELLS = {
     "rnn": layers.RNN(2, 3, "sigmoid"),
     "gru": layers.GRU(2, 3),
+    "gru_reset_first": layers.GRU(2, 3, reset_after=False),
     "lstm": layers.LSTM(2, 3),
     "lstmp": layers.LSTM(2, 4, peepholes=True, projection=3),
     "learnt start": layers.Recurrent(

@@ -1,6 +1,7 @@
-"""Weights to and from PyTorch and Flax. Neither is imported unless the caller has done so."""
+"""Weights to and from PyTorch and Flax, and from Keras. None of them is imported here."""
 
-import os
+import logging
+import math
 import sys
 import warnings
 from collections import Counter
@@ -12,15 +13,15 @@ import numpy as np
 
 from nerv_jax.errors import NervWarning, ParamError, UsageError, listing
 from nerv_jax.files.paths import PathLike
-from nerv_jax.formats.api import load_params, save_params
-from nerv_jax.formats.frameworks import layouts, matching
-from nerv_jax.formats.frameworks.layouts import Weights
+from nerv_jax.formats.api import save_params
+from nerv_jax.formats.frameworks import layouts, matching, sources
+from nerv_jax.formats.frameworks.finding import find_modules
+from nerv_jax.formats.frameworks.layouts import Module, Weights
 from nerv_jax.formats.frameworks.matching import Part
 from nerv_jax.graph.checks import check_param
 from nerv_jax.graph.network import Network
-from nerv_jax.params.dtypes import NUMBERS
 from nerv_jax.params.repo import ParamRepo
-from nerv_jax.params.trees import repo_to_tree, tree_to_repo
+from nerv_jax.params.trees import repo_to_tree
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,24 @@ class ImportReport:
 
 
 def import_weights(
-    network: Network, source: Any, names: Mapping[str, str] | None = None
+    network: Network, source: Any, names: Mapping[str, str] | None = None, *, strict: bool = False
 ) -> tuple[ParamRepo, ImportReport]:
-    """Host parameters for the embedding, affine, LSTM and GRU layers of `network`, and a report.
+    """Host parameters for the embedding, affine, recurrent and norm layers, and a report.
 
-    `source` is a PyTorch module or state dict, linen variables, an NNX module or state, or a file
-    of one of these. Layers find their modules by name, or else by shape; `names` (our layer to
-    their module) settles what is ambiguous. Whatever is left unmatched also gives a warning;
-    `network.init(key, params)` draws the parameters that are missing.
+    `source` is a PyTorch module, state dict or nested checkpoint, linen variables, an NNX module or
+    state, a Keras model, or a file of one of these. Layers find their modules by name, or else by
+    shape; `names` (our layer to their module) settles what is ambiguous. Whatever is left unmatched
+    gives a warning, or with `strict` an error; `network.init(key, params)` draws the parameters
+    that are missing.
     """
-    arrays = _flat(load_params(source) if isinstance(source, str | os.PathLike) else source)
+    arrays, settings = sources.read_source(source)
     if all(id.endswith("/value") for id in arrays):  # as Orbax saves an NNX state
         arrays = {id.removesuffix("/value"): value for id, value in arrays.items()}
-    pairs = _match(network, arrays, names)
+    arrays = _with_trained_matrices(arrays)
+    modules = find_modules(arrays, settings)
+    pairs = matching.match(_parts(network), modules, names or {})
+    for part, module in pairs.items():
+        _check_settings(part, module, strict)
     values: Weights = {}
     for part, module in pairs.items():
         for slot, value in (part.read(module, fill_bias=True) or {}).items():
@@ -61,7 +67,15 @@ def import_weights(
                     f"{module.name!r} has weights of its own. Untie the layers."
                 )
     missing, unused = _unmatched(network, arrays, pairs)
-    _warn("import_weights", missing, unused)
+    spare = [module for module in modules if not any(module is m for m in pairs.values())]
+    if not pairs:
+        _report_nothing(missing, unused, spare, strict)
+    elif strict and (missing or _within_model(unused, pairs, spare)):
+        left = _left_over("import_weights", missing, _within_model(unused, pairs, spare))
+        raise ParamError(f"{left}{_described(spare)} Change the network, or give names=.")
+    elif missing or unused:
+        left = _left_over("import_weights", missing, unused)
+        warnings.warn(left + _described(spare if missing else []), NervWarning, stacklevel=2)
     matched = {part.name: module.name for part, module in pairs.items()}
     return ParamRepo(values), ImportReport(matched, missing, unused)
 
@@ -75,12 +89,12 @@ def export_weights(
     names: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> Any:
-    """The embedding, affine, LSTM and GRU weights of `network` in PyTorch's or Flax's layout.
+    """The weights of `network` that `import_weights` covers, in PyTorch's or Flax's layout.
 
     Without `like` the result is a PyTorch state dict of NumPy arrays, with a module for each layer.
     `names` renames these, and recurrent layers given one name become one stacked module.
 
-    `like` is anything that `import_weights` takes but a file, and is matched in the same way. The
+    `like` is a model or a state of PyTorch or Flax, and is matched as by `import_weights`. The
     result then has its ids and structure (for an NNX module, its state of parameters).
 
     With `path`, such as a `.safetensors` file for PyTorch, the result is also saved.
@@ -88,24 +102,43 @@ def export_weights(
     if like is None:
         arrays = _new_state_dict(network, params, names or {})
     else:
-        arrays = _flat(like)
-        pairs = _match(network, arrays, names)
+        given, settings = sources.read_source(like)
+        arrays = _with_trained_matrices(given)
+        pairs = matching.match(_parts(network), find_modules(arrays, settings), names or {})
         for part, module in pairs.items():
             weights = _weights(network, params, part)
             arrays |= layouts.checked_arrays(module, part.kind, weights, part.name)
         _warn("export_weights", *_unmatched(network, arrays, pairs))
+        arrays |= {raw: arrays[id] for id, raw in sources.weight_dropped(given).items()}
+        arrays = {id: arrays[id] for id in given}
     arrays = {id: np.array(value, order="C") for id, value in arrays.items()}
     if path is not None:
         save_params(path, arrays, overwrite=overwrite)
-    if like is None or _torch_tensors(like) is not None:
+    if like is None or sources.torch_tensors(like) is not None:
         return arrays
-    return repo_to_tree(ParamRepo(arrays), _pytree(like))
+    return repo_to_tree(ParamRepo(arrays), sources.pytree(like))
 
 
-def _match(
-    network: Network, arrays: Weights, names: Mapping[str, str] | None
-) -> dict[Part, layouts.Module]:
-    return matching.match(_parts(network), layouts.find_modules(arrays), names or {})
+def _with_trained_matrices(arrays: Weights) -> Weights:
+    dropped = sources.weight_dropped(arrays)
+    plain = {id: value for id, value in arrays.items() if id not in dropped.values()}
+    return plain | {id: arrays[raw] for id, raw in dropped.items()}
+
+
+def _check_settings(part: Part, module: Module, strict: bool) -> None:
+    for name, ours in part.settings.items():
+        theirs: Any = module.settings.get(name, ours)
+        theirs = "identity" if theirs == "linear" else theirs
+        if math.isclose(ours, theirs, rel_tol=1e-6) if name == "epsilon" else ours == theirs:
+            continue
+        can_change = part.kind in ("RNN", "LayerNorm")
+        message = (
+            f"{module.name!r} has {name}={theirs!r} and our {part.name!r} has {ours!r}, so their "
+            "outputs would differ. "
+        ) + ("Give the layer that value." if can_change else "Write it as a layers.Recurrent.")
+        if strict or name != "epsilon":
+            raise ParamError(message)
+        warnings.warn(message, NervWarning, stacklevel=3)
 
 
 def _parts(network: Network) -> list[Part]:
@@ -119,6 +152,7 @@ def _new_state_dict(
 ) -> Weights:
     parts = _parts(network)
     matching.check_names(parts, names)
+    parts = [part for part in parts if part.kind != layouts.RESET_FIRST]  # PyTorch has none
     paths = {part: names.get(part.layer, part.layer) for part in parts}
     arrays: Weights = {}
     levels: Counter[tuple[str, bool]] = Counter()
@@ -145,7 +179,7 @@ def _weights(network: Network, params: Mapping[str, Any], part: Part) -> Weights
 
 
 def _unmatched(
-    network: Network, arrays: Weights, pairs: Mapping[Part, layouts.Module]
+    network: Network, arrays: Weights, pairs: Mapping[Part, Module]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     ours = {id for part in pairs for id in part.ids.values()}
     theirs = {id for module in pairs.values() for id in module.ids}
@@ -155,34 +189,48 @@ def _unmatched(
     )
 
 
-def _warn(function: str, ours: tuple[str, ...], theirs: tuple[str, ...]) -> None:
+def _within_model(
+    unused: tuple[str, ...], pairs: Mapping[Part, Module], spare: list[Module]
+) -> tuple[str, ...]:
+    """The unused ids, less what a checkpoint keeps beside its model, as the optimiser's state."""
+    sections = {module.ids[0].partition("/")[0] for module in pairs.values()}
+    if any("/" not in module.ids[0] for module in pairs.values()):
+        return unused
+    layers = {id for module in spare for id in module.ids}
+    return tuple(id for id in unused if id in layers or id.partition("/")[0] in sections)
+
+
+def _report_nothing(
+    missing: tuple[str, ...], unused: tuple[str, ...], spare: list[Module], strict: bool
+) -> None:
+    message = (
+        "import_weights matched no weight at all, so the network would keep its random ones. "
+        f"{_left_over('It', missing, unused)}{_described(spare)} Check the layers' kinds and sizes."
+    )
+    if strict:
+        raise ParamError(message)
+    # Released programs go on after this, so it is no error. But those who filter the warning of a
+    # partial import must still see it, and so must those who met it once before.
+    logging.getLogger("nerv_jax").error("import_weights imported nothing.")
+    caller = sys._getframe(2)
+    warnings.warn_explicit(
+        f"{message} Give strict=True to make this an error.",
+        NervWarning,
+        caller.f_code.co_filename,
+        caller.f_lineno,
+    )
+
+
+def _described(modules: list[Module]) -> str:
+    told = [f"{module.name!r} is {module.as_layer}" for module in modules[:6]]
+    return f" Their {'; '.join(told)}." if told else ""
+
+
+def _left_over(function: str, ours: tuple[str, ...], theirs: tuple[str, ...]) -> str:
     sides = [f"{side} {listing(ids)}" for side, ids in (("our", ours), ("their", theirs)) if ids]
-    if sides:
-        warnings.warn(
-            f"{function} left {' and '.join(sides)} unmatched.", NervWarning, stacklevel=3
-        )
+    return f"{function} left {' and '.join(sides) or 'nothing'} unmatched."
 
 
-def _flat(source: Any) -> Weights:
-    if (tensors := _torch_tensors(source)) is not None:
-        return {id: _from_torch(tensor) for id, tensor in tensors.items()}
-    return {id: np.asarray(value) for id, value in tree_to_repo(_pytree(source)).items()}
-
-
-def _torch_tensors(source: Any) -> Mapping[str, Any] | None:
-    if (torch := sys.modules.get("torch")) is None:
-        return None
-    state = source.state_dict() if isinstance(source, torch.nn.Module) else source
-    if not isinstance(state, Mapping):
-        return None
-    return {id: value for id, value in state.items() if isinstance(value, torch.Tensor)} or None
-
-
-def _from_torch(tensor: Any) -> np.ndarray:
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
-    return data.view(NUMBERS[str(tensor.dtype).removeprefix("torch.")]).reshape(tensor.shape)
-
-
-def _pytree(source: Any) -> Any:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx.state(source, nnx.Param) if nnx and isinstance(source, nnx.Module) else source
+def _warn(function: str, ours: tuple[str, ...], theirs: tuple[str, ...]) -> None:
+    if ours or theirs:
+        warnings.warn(_left_over(function, ours, theirs), NervWarning, stacklevel=3)

@@ -1,11 +1,11 @@
-"""How PyTorch and Flax lay out embeddings, linear layers, LSTMs and GRUs.
+"""How PyTorch and Flax lay out embeddings, linear layers, norms and recurrent cells.
 
 Every gate order is ours already: i, f, g, o and r, z, n.
 """
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,11 @@ import numpy as np
 from nerv_jax.errors import ParamError
 
 Weights = dict[str, np.ndarray]
+Settings = Mapping[str, Mapping[str, Any]]
 
-_CELL_OF_GATES = {4: "LSTM", 3: "GRU"}
+RESET_FIRST = "GRU(reset_after=False)"
+_CELL_OF_GATES = {4: "LSTM", 3: "GRU", 1: "RNN"}
+_OTHER_NORMS = re.compile(r"(batch|group|instance|rms)_?norm", re.IGNORECASE)
 _TORCH_CELL = re.compile(r"(.*?)weight_ih((?:_l(\d+))?(_reverse)?)")
 
 
@@ -28,6 +31,8 @@ class Module:
             two readings, as an embedding and as a linear layer.
         stored: `(kind, our weights) -> their arrays by id`.
         reverse: whether it runs backwards, or None if the weights do not tell.
+        settings: what else is known of it, such as its activation.
+        rank: its family and its place in it, if the source tells the order of its modules.
     """
 
     path: str
@@ -37,26 +42,33 @@ class Module:
     level: int = 0
     reverse: bool | None = None
     suffix: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    rank: tuple[str, int] | None = None
 
     @property
     def name(self) -> str:
         return f"{self.path}[{self.suffix[1:]}]" if self.suffix else self.path
 
-
-def find_modules(arrays: Mapping[str, np.ndarray]) -> list[Module]:
-    """The modules that the ids and shapes of `arrays` show."""
-    modules: list[Module] = []
-    used: set[str] = set()
-    for finder in (_torch_cells, _flax_cells, _plain_layers):
-        for module in finder(arrays):
-            if used.isdisjoint(module.ids):
-                modules.append(module)
-                used.update(module.ids)
-    return modules
+    @property
+    def as_layer(self) -> str:
+        """For messages: the layer of ours that it would fit."""
+        kind, weights = next(iter(self.readings.items()))
+        if "input_weight" in weights:
+            sizes = [
+                len(weights["input_weight"]),
+                len(weights.get("projection", weights["recurrent_weight"])),
+            ]
+        else:
+            sizes = list(weights.get("weight", weights.get("scale", np.empty(0))).shape)
+        options = ["reset_after=False"] * (kind == RESET_FIRST)
+        options += ["reverse=True"] * bool(self.reverse)
+        return f"{kind.partition('(')[0]}({', '.join(map(str, [*sizes, *options]))})"
 
 
 def torch_arrays(prefix: str, suffix: str, kind: str, weights: Weights) -> Weights:
     """Our weights under the ids of a PyTorch module: `<prefix>weight_ih<suffix>` and so on."""
+    if kind == "LayerNorm":
+        return {prefix + slot.replace("scale", "weight"): x for slot, x in weights.items()}
     if kind in ("Embedding", "Affine"):
         weight = weights["weight"].T if kind == "Affine" else weights["weight"]
         return {prefix + slot: value for slot, value in (weights | {"weight": weight}).items()}
@@ -74,7 +86,27 @@ def torch_arrays(prefix: str, suffix: str, kind: str, weights: Weights) -> Weigh
     return {prefix + name + suffix: value for name, value in arrays.items()}
 
 
-def _plain_layers(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+def layer_norms(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterator[Module]:
+    """A lone vector of scales, unless its name, class or statistics show another kind of norm."""
+    for id, scale in arrays.items():
+        found = re.fullmatch(r"(|.*[./])(weight|scale)", id)
+        if not found or scale.ndim != 1 or _OTHER_NORMS.search(prefix := found[1]):
+            continue
+        statistics = (f"{prefix}running_mean", f"batch_stats/{prefix.partition('/')[2]}mean")
+        kind = settings.get(id, {}).get("class", "LayerNorm")
+        if "LayerNorm" not in kind or any(own in arrays for own in statistics):
+            continue
+        ids = {"scale": id} | ({"bias": f"{prefix}bias"} if f"{prefix}bias" in arrays else {})
+        reading = {slot: arrays[own] for slot, own in ids.items()}
+        yield Module(prefix[:-1], tuple(ids.values()), {"LayerNorm": reading}, partial(_under, ids))
+
+
+def _under(ids: Mapping[str, str], kind: str, weights: Weights) -> Weights:
+    return {ids[slot]: value for slot, value in weights.items()}
+
+
+def plain_layers(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+    """Embeddings and linear layers."""
     for id, weight in arrays.items():
         found = re.fullmatch(r"(|.*[./])(weight|kernel|embedding)", id)
         if not found or weight.ndim != 2:
@@ -96,7 +128,8 @@ def _flax_plain(id: str, kind: str, weights: Weights) -> Weights:
     return {ids[slot]: value for slot, value in weights.items()}
 
 
-def _torch_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+def torch_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+    """Cells, and each level and direction of a stack."""
     for found in filter(None, map(_TORCH_CELL.fullmatch, arrays)):
         prefix, suffix, level, reverse = found.groups()
         names = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
@@ -105,7 +138,7 @@ def _torch_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
             continue
         biases = own.get("bias_ih"), own.get("bias_hh")
         projection = own["weight_hr"].T if "weight_hr" in own else None
-        if readings := _cell(own["weight_ih"].T, own["weight_hh"].T, *biases, projection):
+        if readings := cell_reading(own["weight_ih"].T, own["weight_hh"].T, *biases, projection):
             ids = tuple(prefix + name + suffix for name in own)
             stored = partial(torch_arrays, prefix, suffix)
             # A module of one direction may still be run backwards, by flipping its input.
@@ -114,7 +147,7 @@ def _torch_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
             yield Module(prefix[:-1], ids, readings, stored, int(level or 0), direction, suffix)
 
 
-def _flax_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
+def flax_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
     """Cells with a dense layer a gate (`ii`, `hf`, ...), or two in all (`dense_i`, `dense_h`)."""
     for id in arrays:
         found = re.fullmatch(r"(|.*/)(ii|ir|dense_i)/kernel", id)
@@ -134,7 +167,7 @@ def _flax_cells(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
             (input_weight, input_bias), (weight, bias) = (_joined(arrays, side) for side in sides)
         except ValueError:  # the names are those of a cell, but the shapes are not
             continue
-        if readings := _cell(input_weight, weight, input_bias, bias, None):
+        if readings := cell_reading(input_weight, weight, input_bias, bias, None):
             wanted = (f"{p}/{name}" for side in sides for p in side for name in ("kernel", "bias"))
             ids = tuple(id for id in wanted if id in arrays)
             way = re.search(r"(for|back)ward_rnn/", prefix)
@@ -168,7 +201,7 @@ def _flax_cell_arrays(
     return arrays
 
 
-def _cell(
+def cell_reading(
     input_weight: np.ndarray,
     recurrent_weight: np.ndarray,
     input_bias: Any,
@@ -188,7 +221,7 @@ def _cell(
     first, second = (
         zeros if b is None else b.astype(zeros.dtype) for b in (input_bias, recurrent_bias)
     )
-    if kind is None or not first.shape == second.shape == (width,):
+    if kind is None or not first.shape == second.shape == recurrent_weight.shape[1:] == (width,):
         return {}
     weights = {"input_weight": input_weight, "recurrent_weight": recurrent_weight}
     if kind == "GRU":  # the reset gate multiplies the candidate's recurrent bias, so it stays apart

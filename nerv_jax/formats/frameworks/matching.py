@@ -1,14 +1,16 @@
 """Which of their modules belongs to which of our layers. What is not clear is never guessed."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from nerv_jax import layers
-from nerv_jax.errors import MissingKeyError, ParamError, listing, nearest
-from nerv_jax.formats.frameworks.layouts import Module, Weights
+from nerv_jax.errors import MissingKeyError, NervWarning, ParamError, listing, nearest
+from nerv_jax.formats.frameworks.layouts import RESET_FIRST, Module, Weights
 from nerv_jax.graph.network import Network
 from nerv_jax.kernels.tuning import Tuning
 
@@ -17,7 +19,11 @@ _KINDS = {
     layers.Affine: "Affine",
     layers.LSTM: "LSTM",
     layers.GRU: "GRU",
+    layers.RNN: "RNN",
+    layers.LayerNorm: "LayerNorm",
 }
+# Released programs left these unmatched and went on, so their ambiguity is no error.
+_LENIENT_KINDS = ("RNN", "LayerNorm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +37,7 @@ class Part:
     shapes: Mapping[str, tuple[int, ...]]
     reverse: bool
     transposed: bool
+    settings: Mapping[str, Any]
 
     def turned(self, weights: Weights) -> Weights:
         """From how the layer stores them to `[in, out]`, or back."""
@@ -41,7 +48,7 @@ class Part:
         if self.kind not in module.readings or module.reverse not in (None, self.reverse):
             return None
         weights = self.turned(dict(module.readings[self.kind]))
-        if fill_bias and "bias" in self.shapes:
+        if fill_bias and "bias" in self.shapes and self.kind != "LayerNorm":  # or an RMS norm
             weights.setdefault("bias", np.zeros(self.shapes["bias"], np.float32))
         return weights if {s: w.shape for s, w in weights.items()} == self.shapes else None
 
@@ -49,7 +56,7 @@ class Part:
 def parts_of(
     network: Network, prefix: str = "", outer: Mapping[str, str] | None = None
 ) -> Iterator[Part]:
-    """The parts that have a counterpart in PyTorch and Flax, in the order in which they run."""
+    """The parts that have a counterpart in the frameworks, in the order in which they run."""
     for name in dict.fromkeys([*network.plan(None, Tuning()).layers, *network.layers]):
         layer, full = network.layers[name], prefix + name
         ids = {slot: outer[id] if outer else id for slot, id in layer.param_ids(name).items()}
@@ -65,12 +72,21 @@ def parts_of(
             yield Part(
                 full,
                 f"{full}.{way}"[:-1],
-                _KINDS[type(cell)],
+                _KINDS[type(cell)] if getattr(cell, "reset_after", True) else RESET_FIRST,
                 {slot: ids[way + slot] for slot in shapes},
                 shapes,
                 way == "backward." or getattr(cell, "reverse", False),
                 getattr(cell, "transposed", False),
+                _settings(cell),
             )
+
+
+def _settings(layer: layers.Layer) -> dict[str, Any]:
+    if isinstance(layer, layers.LSTM | layers.GRU):
+        return {"activation": "tanh", "recurrent_activation": "sigmoid"}
+    return {
+        name: getattr(layer, name) for name in ("activation", "epsilon") if hasattr(layer, name)
+    }
 
 
 def check_names(parts: list[Part], names: Mapping[str, str]) -> None:
@@ -79,8 +95,8 @@ def check_names(parts: list[Part], names: Mapping[str, str]) -> None:
     for layer in names:
         if layer not in known:
             raise MissingKeyError(
-                f"names= has {layer!r}, which is no embedding, affine, LSTM (without peepholes) "
-                f"or GRU layer of the network.{nearest(layer, known)}"
+                f"names= has {layer!r}, which is no embedding, affine, LSTM (without peepholes), "
+                f"GRU, RNN or LayerNorm layer of the network.{nearest(layer, known)}"
             )
 
 
@@ -96,13 +112,18 @@ def match(parts: list[Part], modules: list[Module], names: Mapping[str, str]) ->
     # A module that has a layer's name but other shapes is of no use to any other layer.
     for layer in {part.layer for part in left}:
         own = [part for part in left if part.layer == layer]
-        namesakes = [module for module in free if _is_under(module, layer)]
+        namesakes = [module for module in free if _starts(module.path, layer)]
         if namesakes and not any(_fits(part, module) for part in own for module in namesakes):
             left = [part for part in left if part.layer != layer]
-            free = [module for module in free if not _is_under(module, layer)]
+            free = [module for module in free if not _starts(module.path, layer)]
     while left:
         rivals, candidates = _contest(left[0], left, free)
-        pairs |= _settle(rivals, candidates)
+        try:
+            pairs |= _settle(rivals, candidates)
+        except ParamError as error:
+            if any(part.kind not in _LENIENT_KINDS for part in rivals):
+                raise
+            warnings.warn(str(error), NervWarning, stacklevel=3)
         left = [part for part in left if part not in rivals]
     return {part: pairs[part] for part in parts if part in pairs}
 
@@ -188,14 +209,20 @@ def _steps(path: str) -> list[str]:
 
 
 def _is_under(module: Module, path: str) -> bool:
-    return _steps(module.path)[: len(_steps(path))] == _steps(path)
+    """A state dict's own names count too, whatever key a checkpoint holds it under."""
+    _, _, own_id = module.ids[0].rpartition("/")
+    return _starts(module.path, path) or ("." in own_id and _starts(own_id, path))
+
+
+def _starts(path: str, start: str) -> bool:
+    return _steps(path)[: len(_steps(start))] == _steps(start)
 
 
 def _family(module: Module) -> str:
     """Modules whose names differ only in numbers and direction are taken to run in that order."""
-    return re.sub(r"\d+|forward|backward", "", module.path)
+    return module.rank[0] if module.rank else re.sub(r"\d+|forward|backward", "", module.path)
 
 
 def _order(module: Module) -> tuple[object, ...]:
-    numbers = [int(number) for number in re.findall(r"\d+", module.path)]
+    numbers = [module.rank[1]] if module.rank else list(map(int, re.findall(r"\d+", module.path)))
     return _family(module), numbers, module.level, bool(module.reverse), "backward" in module.path

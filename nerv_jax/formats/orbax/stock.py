@@ -20,7 +20,7 @@ from nerv_jax.formats.orbax.own import INDEX
 
 TREE_FILE, STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
 
-_STEP_NAME = re.compile(r"(\D*)(\d+)")
+_STEP_NAME = re.compile(r"(|.*\D)(\d+)", re.DOTALL)
 _OWN_NAMES = {TREE_FILE, STEP_FILE, INDEX, "_sharding", "_strings.json", "commit_success.txt"}
 _OWN_PATHS = re.compile(
     r"(ocdbt\.process_\w+/)?(manifest\.ocdbt|d/[0-9a-f]{32})|array_metadatas/process_\d+"
@@ -42,8 +42,12 @@ def trees(folder: Path, *, look_for_steps: bool = True) -> dict[str, Path]:
     items = [path for path in children if (path / TREE_FILE).is_file()]
     if (folder / STEP_FILE).is_file() or [path.name for path in items] in (["default"], ["state"]):
         return {f"{path.name}/" if len(items) > 1 else "": path for path in items}
+    if not look_for_steps:
+        return {}
     steps = {path: name for path in children if (name := _STEP_NAME.fullmatch(path.name))}
-    if not look_for_steps or len({name[1] for name in steps.values()}) != 1:
+    if len({name[1] for name in steps.values()}) > 1:  # other folders may end in a number too
+        steps = {path: name for path, name in steps.items() if trees(path, look_for_steps=False)}
+    if len({name[1] for name in steps.values()}) != 1:
         return {}
     return trees(max(steps, key=lambda path: int(steps[path][2])), look_for_steps=False)
 

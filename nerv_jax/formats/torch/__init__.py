@@ -8,6 +8,7 @@ import mmap
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -48,8 +49,9 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
             with reading(path, *zips.ERRORS, LookupError, TypeError, AttributeError):
                 is_zip = file.read(4) in zips.SIGNS
                 layout = _zip_layout(file) if is_zip else _legacy_layout(file)
-                leaves = unique_ids(path, _leaves(layout))
-                tensors = {id: leaf for id, leaf in leaves.items() if isinstance(leaf, Tensor)}
+                leaves = list(_leaves(layout))
+                opcodes.check_skippable([leaf for _, leaf in leaves])
+                tensors = unique_ids(path, (x for x in leaves if isinstance(x[1], Tensor)))
                 _check_views(tensors, layout)
         except opcodes.NotPlainData as error:
             raise FormatError(
@@ -57,7 +59,7 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
                 "file is never run. In PyTorch, save the weights alone: "
                 "torch.save(model.state_dict(), path)."
             ) from None
-        warn_skipped(path, [id for id in leaves if id not in tensors], "not tensors")
+        warn_skipped(path, _skipped(leaves, tensors), "not plain tensors")
         entries = {id: tensor.entry for id, tensor in tensors.items()}
         yield Arrays.one_by_one(entries, lambda id: _read(file, layout, tensors[id]))
 
@@ -122,6 +124,19 @@ def _leaves(layout: _Layout) -> Iterator[tuple[str, Any]]:
             if depth >= MAX_DEPTH or min(visits, id_bytes) < 0:
                 raise ValueError("its containers nest too deep, or hold one another")
         pending += reversed(children)
+
+
+def _skipped(leaves: list[tuple[str, Any]], tensors: dict[str, Tensor]) -> list[str]:
+    """What is no tensor, with one name for a whole container that holds none."""
+
+    def ancestry(id: str) -> Iterator[str]:
+        return accumulate(id.split("/", MAX_DEPTH), lambda outer, key: f"{outer}/{key}")
+
+    kept = {outer for id in tensors for outer in ancestry(id)}
+    others = (id for id, leaf in leaves if not isinstance(leaf, Tensor))
+    return list(
+        dict.fromkeys(next((x for x in ancestry(id) if x not in kept), id) for id in others)
+    )
 
 
 def _reach(tensor: Tensor) -> int:

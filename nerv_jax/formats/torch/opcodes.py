@@ -1,7 +1,8 @@
 """Plain data out of a PyTorch pickle, by walking its opcodes. Nothing is imported or called."""
 
 import pickletools
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ _STORAGES = {
     "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32",
     "Long": "int64", "Half": "float16", "BFloat16": "bfloat16", "Float": "float32",
     "Double": "float64", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
 }  # fmt: skip
 _DTYPES = {
     **{f"torch.{name}": dtype for name, dtype in NUMBERS.items()},
@@ -24,19 +26,43 @@ _DTYPES = {
 _LITERALS = {
     "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT",
     "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "STRING", "BINSTRING",
-    "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "NONE",
+    "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8", "NONE",
 }  # fmt: skip
 _FRESH: dict[str, Any] = {
     "EMPTY_DICT": dict,
     "EMPTY_LIST": list,
     "EMPTY_TUPLE": tuple,
+    "EMPTY_SET": lambda: Other("set", is_known=True),
     "NEWTRUE": lambda: True,
     "NEWFALSE": lambda: False,
 }
 
+# Calls that only make data. Their results are skipped, so they need not be made.
+_HARMLESS = re.compile(
+    r"(builtins|__builtin__)\.(set|frozenset|bytes|bytearray|complex|range|xrange|slice)"
+    r"|_codecs\.encode|collections\.deque|argparse\.Namespace|types\.SimpleNamespace"
+    r"|datetime\.\w+|decimal\.Decimal|fractions\.Fraction|pathlib\.(_local\.)?\w*Path"
+    r"|numpy\.(dtype|ndarray|_?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer))"
+    r"|numpy\.random\.(_pickle\.__\w+_ctor|bit_generator\.__pyx_unpickle_SeedSequence)"
+    r"|torch\.(device|serialization\._get_layout|torch_version\.TorchVersion|([\w.]+\.)?\w*Tensor)"
+    r"|torch\._utils\._rebuild_\w+"
+)
+
 
 class NotPlainData(Exception):
-    """The pickle asks for something that is no tensor and no plain container."""
+    """The pickle asks for a call that may do more than make data, or hides tensors in an object."""
+
+
+@dataclass(eq=False)
+class Other:
+    """Stands for what is no tensor and no plain container: a name, or an object with its parts."""
+
+    name: str
+    is_known: bool = False
+    parts: list[Any] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<{self.name:.100}>"
 
 
 @dataclass(frozen=True)
@@ -54,11 +80,6 @@ class Tensor:
     offset: int
     strides: tuple[int, ...]
     entry: Entry
-
-
-@dataclass(frozen=True)
-class _Builder:
-    name: str
 
 
 def load(stream: Any) -> tuple[Any, list[Storage]]:
@@ -93,19 +114,32 @@ class _Machine:
             stack.append(tuple(self._pop(int(name[5:]) if name[5:] else None)))
         elif name in ("APPEND", "APPENDS"):
             items = self._pop(1 if name == "APPEND" else None)
-            list.extend(stack[-1], items)
+            list.extend(getattr(stack[-1], "parts", stack[-1]), items)
+        elif name in ("ADDITEMS", "FROZENSET"):
+            self._pop(None)
+            stack += [_FRESH["EMPTY_SET"]()] * (name == "FROZENSET")
         elif name in ("SETITEM", "SETITEMS"):
             items = self._pop(2 if name == "SETITEM" else None)
-            dict.update(stack[-1], _mapping(zip(items[::2], items[1::2], strict=True)))
+            if isinstance(stack[-1], Other):
+                stack[-1].parts += items
+            else:
+                dict.update(stack[-1], _mapping(zip(items[::2], items[1::2], strict=True)))
         elif name == "GLOBAL":
             stack.append(_global(argument.replace(" ", ".")))
         elif name == "STACK_GLOBAL":
             stack.append(_global(".".join(self._pop(2))))
         elif name == "REDUCE":
-            builder, arguments = self._pop(2)
-            stack.append(_BUILDERS[builder.name](*arguments))
-        elif name == "BUILD" and isinstance(stack[-2], dict):
-            stack.pop()  # a state dict's table of module versions
+            stack.append(_called(*self._pop(2)))
+        elif name in ("NEWOBJ", "NEWOBJ_EX"):
+            stack.append(_instance(*self._pop(2 + name.endswith("EX"))[:2]))
+        elif name == "BUILD":
+            state = stack.pop()  # of a state dict, it is only a table of module versions
+            if isinstance(stack[-1], Other):
+                stack[-1].parts.append(state)
+        elif name in ("POP", "POP_MARK"):
+            self._pop(1 if name == "POP" else None)
+        elif name == "BINPERSID" and stack[-1][0] == "module":  # a class, with its source text
+            stack.append(stack.pop()[1])
         elif name == "BINPERSID":
             self.storages.append(_storage(*stack.pop()))
             stack.append(self.storages[-1])
@@ -123,20 +157,50 @@ class _Machine:
 
 
 def _global(name: str) -> Any:
-    if name in _DTYPES:
-        return _DTYPES[name]
-    if name not in _BUILDERS:
-        raise NotPlainData(f"{name:.100}")
-    return _Builder(name)
+    return _DTYPES[name] if name in _DTYPES else Other(name)
+
+
+def _called(function: Other, arguments: Any) -> Any:
+    if function.name in _BUILDERS:
+        return _BUILDERS[function.name](*arguments)
+    if not _HARMLESS.fullmatch(function.name[:200]):
+        raise NotPlainData(f"{function.name:.100}")
+    return Other(function.name, is_known=True)
+
+
+def _instance(kind: Other, arguments: Any) -> Any:
+    if kind.name in _BUILDERS or _HARMLESS.fullmatch(kind.name[:200]):
+        return _called(kind, arguments)
+    return Other(kind.name, parts=[arguments])
 
 
 def _mapping(pairs: Any = ()) -> dict[Any, Any]:
+    def is_simple(key: Any) -> bool:
+        return isinstance(key, str | bytes | int | float | Other | None)
+
     result = {}
-    for key, value in pairs:
-        if not isinstance(key, str | int | float):
-            raise NotPlainData(f"a {type(key).__name__} as the key of a dict")
-        result[key] = value
+    for key, value in pairs.items() if isinstance(pairs, dict) else pairs:
+        # To hash or print a tuple of tuples may take without end.
+        fits = is_simple(key) or (type(key) is tuple and len(key) < 9 and all(map(is_simple, key)))
+        result[key if fits else Other(type(key).__name__, is_known=True)] = value
     return result
+
+
+def check_skippable(values: list[Any]) -> None:
+    """Refuse an object of an unknown class that holds tensors, as a whole module does."""
+    pending: list[tuple[str, Any]] = [(x.name, x) for x in values if isinstance(x, Other)]
+    seen = set()
+    while pending:
+        owner, value = pending.pop()
+        if isinstance(value, Tensor):
+            raise NotPlainData(f"{owner:.100}")
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Other) and not value.is_known:
+            pending.append((owner, value.parts))
+        elif isinstance(value, dict | list | tuple):
+            pending += ((owner, x) for x in (value.values() if isinstance(value, dict) else value))
 
 
 def _storage(kind: Any, dtype: Any, key: Any, _: Any, count: Any, view: Any = None) -> Storage:
@@ -147,9 +211,9 @@ def _storage(kind: Any, dtype: Any, key: Any, _: Any, count: Any, view: Any = No
     return Storage(key, dtype, Entry(checked_shape([count]), dtype).nbytes)
 
 
-def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any, bits: Any) -> Tensor:
-    if bits:
-        raise NotPlainData("a lazily negated or conjugated tensor")
+def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any, bits: Any) -> Any:
+    if bits or isinstance(dtype, Other):  # lazily negated or conjugated, or of a rare type
+        return Other("tensor", is_known=True)
     if not isinstance(storage, Storage) or not isinstance(dtype, np.dtype):
         raise ValueError("a tensor has no storage")
     offset, *strides = (checked_shape([number])[0] for number in (offset, *strides))
@@ -158,17 +222,25 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any, bit
     return Tensor(storage, offset, tuple(strides), Entry(checked_shape(shape), dtype))
 
 
-def _typed_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
+def _typed_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
     return _tensor(storage, offset, shape, strides, storage.dtype, any(rest[2:]))
 
 
-def _untyped_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
+def _untyped_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Any:
     return _tensor(storage, offset, shape, strides, rest[2], any(rest[3:]))
 
 
 _BUILDERS: dict[str, Any] = {
     "collections.OrderedDict": _mapping,
+    "collections.Counter": _mapping,
+    "collections.defaultdict": lambda *_: {},
+    "copyreg._reconstructor": lambda kind, *parts: _instance(kind, parts),
+    "copy_reg._reconstructor": lambda kind, *parts: _instance(kind, parts),
     "torch.Size": checked_shape,
+    "torch.nn.parameter.Parameter": lambda tensor=None, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, __: _called(make, arguments),
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
     "torch._utils._rebuild_tensor": _typed_tensor,
     "torch._utils._rebuild_tensor_v2": _typed_tensor,
     "torch._utils._rebuild_tensor_v3": _untyped_tensor,

@@ -25,7 +25,7 @@ _FLOW_STYLE = re.compile(r"(?:\s|#.*\n|---)*+\{")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # these take every scalar as text
 # Ids 0 and 1 in early Nematus and in Marian, and the words of later Nematus, where 1 is <GO>.
 _SPECIAL = (("eos", "</s>", "<EOS>"), ("UNK", "<unk>", "<UNK>"))
-_COUNTED = re.compile(r"[0-9]++[ \t]++[^ \t]++|[^ \t]++[ \t]++[-+.0-9eE]++")
+_COUNTED = re.compile(r"[0-9]++[ \t]++[^ \t]++|[^ \t]++(?<!.:)[ \t]++[-+.0-9eE]++")
 
 
 class WordIds:
@@ -113,7 +113,7 @@ def _line_entries(text: str, path: Path) -> Iterator[_Entry]:
         if _COUNTED.fullmatch(word.strip(" \t")):
             raise FormatError(
                 f"{path}, line {id + 1}: {word!r:.60} is a word with a number. List the words "
-                "alone; or, if the file gives ids as `word: id`, end its name in .yml."
+                "alone, in the order of their ids."
             )
         yield word.strip(" \t"), id, f", line {id + 1}"
 

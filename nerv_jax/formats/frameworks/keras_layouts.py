@@ -1,0 +1,71 @@
+"""How Keras lays out its layers, under the ids that `formats/keras` gives them.
+
+Its LSTM has our gate order and its `Dense` is Flax's. Its GRU has z, r, n where we have r, z, n.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from nerv_jax.errors import UsageError
+from nerv_jax.formats.frameworks.layouts import RESET_FIRST, Module, Settings, Weights, cell_reading
+
+_SIGNS = {
+    "recurrent_kernel": ("kernel", "recurrent_kernel", "bias"),
+    "embeddings": ("embeddings",),
+    "gamma": ("gamma", "beta"),
+}
+
+
+def keras_layers(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterator[Module]:
+    """Recurrent layers, embeddings and layer norms."""
+    for id in arrays:
+        path, _, sign = id.rpartition("/")
+        if sign not in _SIGNS or f"{path}/moving_mean" in arrays:
+            continue
+        own = {
+            name: arrays[f"{path}/{name}"] for name in _SIGNS[sign] if f"{path}/{name}" in arrays
+        }
+        known, reverse = settings.get(id, {}), None
+        if sign == "embeddings":
+            readings = {"Embedding": {"weight": own[sign]}}
+        elif sign == "gamma":
+            slots = {"gamma": "scale", "beta": "bias"}
+            is_ours = "LayerNorm" in known.get("class", "LayerNorm") and not known.get(
+                "rms_scaling"
+            )
+            readings = {"LayerNorm": {slots[name]: own[name] for name in own}} if is_ours else {}
+        else:
+            readings = _cell(own, known)
+            ways = {"forward": False, "backward": True}
+            reverse = ways.get(path.rpartition("/")[2], known.get("go_backwards") or None)
+        if readings:
+            ids = tuple(f"{path}/{name}" for name in own)
+            yield Module(path, ids, readings, _refuse_export, reverse=reverse)
+
+
+def _cell(own: Weights, known: Mapping[str, Any]) -> dict[str, Weights]:
+    kernel, recurrent, bias = map(own.get, _SIGNS["recurrent_kernel"])
+    if kernel is None or recurrent is None or not kernel.ndim == recurrent.ndim == 2:
+        return {}
+    width = kernel.shape[1]
+    if width != 3 * len(recurrent):
+        return cell_reading(kernel, recurrent, bias, None, None)
+    if recurrent.shape[1] != width or (bias is not None and bias.shape[-1:] != (width,)):
+        return {}
+    z, r, n = np.split(np.arange(width), 3)
+    order = np.concatenate([r, z, n])
+    biases = [] if bias is None else list(np.atleast_2d(bias)[:, order])
+    first, second = [*biases, None, None][:2]
+    after = cell_reading(kernel[:, order], recurrent[:, order], first, second, None)
+    before = {slot: x for slot, x in after.get("GRU", {}).items() if slot != "candidate_bias"}
+    # Without a bias or a config, nothing tells the two forms apart.
+    reset_after = known.get("reset_after") if bias is None else len(biases) == 2
+    return (after if reset_after is not False else {}) | (
+        {RESET_FIRST: before} if before and not reset_after else {}
+    )
+
+
+def _refuse_export(kind: str, weights: Weights) -> Weights:
+    raise UsageError("Weights are exported to PyTorch and Flax, and not to Keras. Leave out like=.")
