@@ -1,5 +1,6 @@
 """The two spellings that people read, TOML and protobuf text, and telling spellings apart."""
 
+import io
 import re
 import tomllib
 from pathlib import Path
@@ -8,12 +9,12 @@ from typing import Any, cast
 import tomli_w
 from google.protobuf import text_format, unknown_fields
 
-from nerv_jax.config import schema, tables
+from nerv_jax.config import kinds, schema, tables
 from nerv_jax.config.schema import Message
 from nerv_jax.config.wire import Era
 from nerv_jax.errors import ConfigError, listing, nearest
 from nerv_jax.files.paths import PathLike, existing, os_errors
-from nerv_jax.files.text import is_marked, read_lines
+from nerv_jax.files.text import is_marked, open_bytes, read_lines
 
 # A comment, so that other readers of both spellings pass over it.
 _FLOAT_ERA = "# era: float"
@@ -23,13 +24,23 @@ _FIRST_LINE = re.compile(r"^[ \t]*[^#\s].*", re.MULTILINE)
 
 
 def read_source(path: PathLike) -> tuple[str, Any]:
-    """The spelling of a file ("binary", "toml", "text" or "script") and its bytes or text."""
+    """The spelling of a file ("binary", "toml", "text" or "script") and its bytes or text.
+
+    Of a merged model, it is the config that is read.
+    """
     file = existing(path)
     with os_errors(path, "read"), file.open("rb") as stream:
         data = stream.read(schema.MAX_BYTES + 1)
+    if kinds.MERGED.match(data):
+        schema.check_size(length := int.from_bytes(data[:8], "little"), f"{path}, its config")
+        with os_errors(path, "read"), file.open("rb") as stream:
+            return "binary", stream.read(8 + length)[8:]
+    with open_bytes(file) if data.startswith(b"\x1f\x8b") else io.BytesIO(data[:512]) as start:
+        if what := kinds.other_file(start.read(512)):
+            raise ConfigError(f"{path} is {what}.")
     schema.check_size(len(data), str(path))
     named_as_text = file.suffix.lower() in (".toml", ".py")
-    if not is_marked(data) and not named_as_text and _looks_binary(data):
+    if not is_marked(data) and not named_as_text and looks_binary(data):
         return "binary", data
     lines, size = [], 0
     for line in read_lines(file):
@@ -40,7 +51,8 @@ def read_source(path: PathLike) -> tuple[str, Any]:
     return _spelling_of(text, file), text
 
 
-def _looks_binary(data: bytes) -> bool:
+def looks_binary(data: bytes) -> bool:
+    """Whether `data` is binary protobuf, rather than one of the spellings that people read."""
     # The tags and lengths of the commonest fields are control characters, but for these.
     return bool(_CONTROL_BYTE.search(data)) or data.startswith((b'"\tasync', b"\n\x0crecurrent"))
 

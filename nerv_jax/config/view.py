@@ -1,9 +1,11 @@
 """An immutable view of one message: what all the config classes have in common."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
-from nerv_jax.config import schema, spellings, tables, wire
+from nerv_jax.config import kinds, schema, spellings, tables, wire
 from nerv_jax.config.schema import Field, Message
 from nerv_jax.config.wire import Era
 from nerv_jax.errors import ConfigError, UsageError, check_choice, nearest
@@ -176,6 +178,32 @@ def parse(spelling: str, content: Any, kind: str, source: str) -> Any:
             "pass allow_script=True to TrainerConfig.from_file (--allow-script on the command "
             "line)."
         )
+    try:
+        return _parse(spelling, content, kind, source)
+    except ConfigError:
+        if what := _other_kind(spelling, content, kind):
+            raise ConfigError(f"{source} is no {spelling} {kind}, but {what}.") from None
+        raise
+
+
+def _other_kind(spelling: str, content: Any, kind: str) -> str | None:
+    """What `content` is instead, and how to read it."""
+    for other in {"TrainerConfig", "ModelConfig"} - {kind}:
+        with suppress(ConfigError):
+            view = _parse(spelling, content, other, "")
+            model = view.model_config if other == "TrainerConfig" else view
+            if model.has("layers") or model.has("graph") or model.has("language_model"):
+                return f"a {other}. Read it with nj.{other}, or give it to paddle_model"
+    if spelling != "binary":
+        return None
+    if kinds.MERGED.match(content):
+        return "a merged model. Give its path to load_model, or to TrainerConfig.from_file"
+    if re.match(rb"\s*[#\[\w].*\n", content) and not spellings.looks_binary(content):
+        return "text. Read it with from_text, from_toml or TrainerConfig.from_file"
+    return kinds.other_file(content[:512])
+
+
+def _parse(spelling: str, content: Any, kind: str, source: str) -> Any:
     if spelling == "binary":
         return view_of(*wire.decode(content, kind, source), data=content)
     if not isinstance(content, str):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from nerv_jax import layers
 from nerv_jax.errors import ConfigError, check_choice
-from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS
+from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS, ROOT
 from nerv_jax.toolkits.paddle.layers import cells, costs, frames, sequences
 from nerv_jax.toolkits.paddle.layers.groups import PaddleRepeat
 
@@ -183,6 +183,23 @@ class Chain:
     def _slope_intercept(self) -> str:
         line = frames.PaddleLine(self._config.slope, self._config.intercept)
         return self._add("line", line, *self._ports())
+
+    def _featmap_expand(self) -> str:
+        width, count = self._width(0), self._config.num_filters
+        if not count or width * count != self._size:
+            raise ConfigError(f"{count} times its input's {width} is not its size, {self._size}.")
+        by_column = self._config.user_arg == "as_col_vec"
+        parts = [(k, k + 1) for k in range(width)] if by_column else [(0, width)]
+        layer = frames.PaddleColumns(width, [part for part in parts for _ in range(count)])
+        return self._activated(self._add("repeat", layer, *self._ports()))
+
+    def _batch_norm(self) -> str:
+        if self._survey.scopes[self._name] != ROOT or self._lowering.levels.is_row(self._name):
+            raise ConfigError("batch_norm is not supported in a group or after pooling.")
+        layer = sequences.PaddleBatchNorm(self._size, self._config.epsilon)
+        port = self._add("norm", layer, self._ports()[0])
+        port = self._add("scale", layers.Scale(self._size, ids={"scale": self._weight(0)}), port)
+        return self._activated(self._biased(port))
 
     def _cos(self) -> str:
         cosine = frames.PaddleCosine(self._width(0), self._config.cos_scale)

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from scipy.cluster.hierarchy import DisjointSet
 
 from nerv_jax.errors import ConfigError
-from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS, ROOT, Survey
+from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS, ROOT, SILENT, Survey
 
 
 class Levels:
@@ -88,6 +88,8 @@ class Levels:
     def _apply_layer(self, name: str, rows: Hashable) -> None:
         survey = self._survey
         kind, layer, inputs = survey.types[name], survey.layers[name], survey.inputs[name]
+        if kind in SILENT:
+            return
         if kind in POOLS:
             self._sequences[inputs[0]] = name
             if layer.seq_pool_stride > 0 or layer.trans_type == "seq":

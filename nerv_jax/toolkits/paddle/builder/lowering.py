@@ -15,7 +15,7 @@ from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.toolkits.paddle.builder.layer_types import Chain
 from nerv_jax.toolkits.paddle.builder.levels import Levels
-from nerv_jax.toolkits.paddle.builder.survey import POOLS, ROOT, Survey
+from nerv_jax.toolkits.paddle.builder.survey import POOLS, ROOT, SILENT, Survey
 from nerv_jax.toolkits.paddle.layers.frames import PaddleActivation
 from nerv_jax.toolkits.paddle.layers.groups import PaddleConstant, PaddleInnerSequence, PaddleRepeat
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleSpans
@@ -150,7 +150,7 @@ class Lowering:
             return self._named(
                 name, self.add(f"{name}/repeat", repeat, self.source(outer), self._steps(scope))
             )
-        if kind in ("data", "recurrent_layer_group"):
+        if kind in ("data", "recurrent_layer_group", *SILENT):
             raise ConfigError(f"a {kind} layer cannot be read here.")
         return self._named(name, Chain(self, name).output())
 

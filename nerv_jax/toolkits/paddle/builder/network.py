@@ -12,7 +12,7 @@ from nerv_jax.layers.base import Layer
 from nerv_jax.toolkits.paddle.builder.levels import Levels
 from nerv_jax.toolkits.paddle.builder.lowering import Lowering
 from nerv_jax.toolkits.paddle.builder.shapes import parameter_shapes
-from nerv_jax.toolkits.paddle.builder.survey import ROOT, Survey, reachable
+from nerv_jax.toolkits.paddle.builder.survey import ROOT, SILENT, Survey, reachable
 from nerv_jax.toolkits.paddle.layers.costs import COSTS
 from nerv_jax.toolkits.paddle.layers.frames import PaddleParameters
 
@@ -41,7 +41,8 @@ def build_network(model: Any) -> Network:
     outputs = list(model.output_layer_names)
     for name, scope in survey.scopes.items():
         is_step = scope != ROOT and survey.scopes[scope] == ROOT and levels.is_row(name)
-        if (scope == ROOT or is_step) and name not in unfed and name not in survey.groups:
+        has_output = name not in survey.groups and survey.types[name] not in SILENT
+        if (scope == ROOT or is_step) and name not in unfed and has_output:
             lowering.source(name)
             if survey.types[name] in (*COSTS, "crf") and not _is_listed(name, outputs, survey):
                 outputs.append(name)

@@ -10,6 +10,7 @@ from nerv_jax.toolkits.paddle.layers.frames import ACTIVATIONS
 ROOT = "root"
 POOLS = ("max", "average", "seqlastins")
 CELLS = ("recurrent", "lstmemory", "gated_recurrent")
+SILENT = ("print",)  # they give nothing that another layer reads
 _MANY = 1 << 30
 # The least and the most inputs of each type that runs.
 _INPUT_COUNTS = {
@@ -19,6 +20,7 @@ _INPUT_COUNTS = {
     **dict.fromkeys(("expand", "scaling", "cos", "gru_step", "lstm_step"), (2, 2)),
     **dict.fromkeys((*COSTS, "crf"), (2, 3)),
     **{"sum_cost": (1, 1), "rank-cost": (3, 4), "crf_decoding": (1, 2)},
+    **{"featmap_expand": (1, 1), "batch_norm": (3, 3), "print": (1, _MANY)},
     "recurrent_layer_group": (0, 0),
 }
 _PROJECTIONS = (
@@ -102,6 +104,12 @@ class Survey:
             if link.has("proj_conf") and link.proj_conf.type not in _PROJECTIONS:
                 yield f"projection {link.proj_conf.type}"
         yield from (f"operator {op.type}" for op in layer.operator_confs if op.type != "dot_mul")
+        if layer.type == "batch_norm" and not (
+            layer.has("use_global_stats")
+            and not layer.use_global_stats
+            and [link.image_conf.channels for link in layer.inputs[:1]] == [layer.size]
+        ):
+            yield "batch_norm of images, or with moving statistics"
         if layer.output_max_index:
             yield "output_max_index"
         if name in self.groups and self.groups[name].has("generator"):

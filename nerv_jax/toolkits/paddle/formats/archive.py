@@ -41,12 +41,13 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
             members = {m.name.removeprefix("./"): m for m in tar if m.isfile()}
             _check_end(tar)
             found = _records(tar, members, path)
+            names = _ids(found, path)
 
         def read(id: str) -> np.ndarray:
             with reading(path, *_DAMAGE):
-                return found[id].read(tar.extractfile(members[id]))
+                return found[names[id]].read(tar.extractfile(members[names[id]]))
 
-        yield Arrays.one_by_one({id: record.entry for id, record in found.items()}, read)
+        yield Arrays.one_by_one({id: found[name].entry for id, name in names.items()}, read)
 
 
 def _check_end(tar: Any) -> None:
@@ -58,12 +59,30 @@ def _check_end(tar: Any) -> None:
         pass
 
 
+def _is_resource_fork(name: str, members: dict[str, tarfile.TarInfo]) -> bool:
+    """macOS adds a member `._name` of its own beside each."""
+    folder, slash, base = name.rpartition("/")
+    return base.startswith("._") and folder + slash + base[2:] in members
+
+
+def _ids(found: dict[str, Record], path: Path) -> dict[str, str]:
+    """The members by id, without the folder that a tar gains when it is packed again."""
+    names: dict[str, str] = {}
+    for name, record in found.items():
+        own = record.entry.metadata["paddle"]["name"]
+        id = own if name.endswith(f"/{own}") else name
+        if names.setdefault(id, name) != name:
+            raise FormatError(
+                f"{path} holds {id!r} twice, as {names[id]!r} and {name!r}. Pack one folder."
+            )
+    return names
+
+
 def _records(tar: Any, members: dict[str, tarfile.TarInfo], path: Path) -> dict[str, Record]:
-    # macOS adds "._name" members of its own.
     ids = [
         name.removesuffix(_SUFFIX)
         for name in members
-        if name.endswith(_SUFFIX) and not (name.startswith("._") and name[2:] in members)
+        if name.endswith(_SUFFIX) and not _is_resource_fork(name, members)
     ]
     if not ids:
         raise FormatError(

@@ -1,6 +1,5 @@
 """A merged model: the config's length, the config, and then each parameter in its order."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from nerv_jax.config import schema
+from nerv_jax.config import kinds, schema
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.headers import damaged, read_exactly, reading, size_of
 from nerv_jax.formats.registry import Format
@@ -19,14 +18,9 @@ from nerv_jax.toolkits.paddle.formats.records import Record
 if TYPE_CHECKING:
     from nerv_jax.graph.model import Model
 
-# A length below 4 GiB; then the model's type, in a ModelConfig that a TrainerConfig may wrap.
-_START = re.compile(
-    rb".{4}\0{4}(\n[\x80-\xff]{0,4}[\0-\x7f])?\n(\x02nn|\x0crecurrent_nn|\x08multi_nn)", re.DOTALL
-)
-
 
 def _recognise(path: Path, head: bytes) -> bool:
-    return bool(_START.match(head))
+    return bool(kinds.MERGED.match(head))
 
 
 def _contents(path: Path, file: IO[bytes]) -> tuple[models.Config, Arrays]:

@@ -210,3 +210,27 @@ class PaddleSequenceSoftmax(WholeSequenceLayer):
         weights = jnp.exp(zero_padding(valid, scores - _at(top, window)))
         totals = _at(_by_window(jax.ops.segment_sum, weights, window, count), window)
         return weights / select(valid, totals, 1.0) + spoiled(inputs[1].values)
+
+
+@register("PaddleBatchNorm")
+@dataclass(frozen=True)
+class PaddleBatchNorm(WholeSequenceLayer):
+    """`[time, batch, dim]` with mean 0 and variance 1 over all the real frames of the batch."""
+
+    dim: int
+    epsilon: float = 1e-5
+
+    def input_ports(self) -> Sequence[Port]:
+        return [Port("input", self.dim)]
+
+    def output_ports(self) -> Sequence[Port]:
+        return [Port("output", self.dim)]
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        valid = context.frames.valid
+
+        def mean(x: Array) -> Array:
+            return zero_padding(valid, x).sum((0, 1), keepdims=True) / jnp.maximum(valid.sum(), 1)
+
+        centred = zero_padding(valid, inputs[0] - mean(inputs[0]))
+        return centred * lax.rsqrt(mean(centred**2) + self.epsilon)

@@ -3,12 +3,19 @@
 from typing import Any
 
 from nerv_jax.toolkits.paddle.script.attributes import (
+    ACTIVATIONS,
     activation_name,
     bias_settings,
     weight_settings,
 )
 from nerv_jax.toolkits.paddle.script.draft import LayerOutput, require, warn_of_old_default
 from nerv_jax.toolkits.paddle.script.layers import Name, make_layer, named, size_of
+from nerv_jax.toolkits.paddle.script.mixed import (
+    dotmul_operator,
+    full_matrix_projection,
+    identity_projection,
+    mixed_layer,
+)
 
 
 def cell_size(input: LayerOutput, gates: int, size: int | None) -> int:
@@ -128,6 +135,36 @@ def gru_step_layer(
         active_gate_type=activation_name(gate_act, "sigmoid"),
         layer_attr=layer_attr,
     )
+
+
+def gru_step_naive_layer(
+    input: LayerOutput,
+    output_mem: LayerOutput,
+    size: int | None = None,
+    name: Name = None,
+    act: Any = None,
+    gate_act: Any = None,
+    bias_attr: Any = None,
+    param_attr: Any = None,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """`gru_step_layer` as mixed layers, with a weight and a bias for each gate."""
+    name, width = named(name, "gru_step_naive"), cell_size(input, 3, size)
+    bias = True if bias_attr is None else bias_attr
+    gate_act = gate_act or ACTIVATIONS["SigmoidActivation"]()
+
+    def gate(part: str, block: int, state: LayerOutput, act: Any) -> LayerOutput:
+        terms = [
+            identity_projection(input, block * width),
+            full_matrix_projection(state, param_attr=param_attr),
+        ]
+        return mixed_layer(width, terms, f"{name}_{part}", act, bias, layer_attr)
+
+    update, reset = gate("update", 0, output_mem, gate_act), gate("reset", 1, output_mem, gate_act)
+    kept = mixed_layer(0, dotmul_operator(output_mem, reset), f"{name}_reset_output")
+    candidate = gate("output_candidate", 2, kept, act or ACTIVATIONS["TanhActivation"]())
+    changes = [dotmul_operator(output_mem, update, -1.0), dotmul_operator(candidate, update)]
+    return mixed_layer(0, [identity_projection(output_mem), *changes], name)
 
 
 def lstm_step_layer(

@@ -1,90 +1,12 @@
-"""The helpers for costs, CRFs and evaluators."""
+"""The helpers for costs and CRFs."""
 
 from collections.abc import Callable
 from typing import Any
 
 from nerv_jax.toolkits.paddle.script.attributes import weight_settings
-from nerv_jax.toolkits.paddle.script.draft import (
-    CURRENT,
-    LayerOutput,
-    check_fields,
-    given,
-    listed,
-    require,
-)
+from nerv_jax.toolkits.paddle.script.draft import LayerOutput, given, listed, require
+from nerv_jax.toolkits.paddle.script.evaluators import Maybe, classification_error_evaluator
 from nerv_jax.toolkits.paddle.script.layers import Name, make_layer, named, size_of
-
-Maybe = LayerOutput | None
-
-
-def _evaluate(name: str, type: str, layers: list[Maybe], **fields: Any) -> None:
-    draft = CURRENT.get()
-    inputs = [draft.resolve(layer) for layer in layers if layer is not None]
-    evaluator = given(name=draft.full_name(name), type=type, input_layers=inputs, **fields)
-    check_fields("EvaluatorConfig", evaluator, f"Evaluator {name!r}")
-    draft.evaluators.append(evaluator)
-    draft.open_models[-1]["evaluator_names"].append(evaluator["name"])
-
-
-def classification_error_evaluator(
-    input: LayerOutput,
-    label: LayerOutput,
-    name: Name = None,
-    weight: Maybe = None,
-    top_k: int | None = None,
-    threshold: float | None = None,
-) -> None:
-    """Record an error rate. Like every evaluator, it changes no output and no gradient."""
-    _evaluate(
-        named(name, "classification_error_evaluator"),
-        "classification_error",
-        [input, label, weight],
-        top_k=top_k,
-        classification_threshold=threshold,
-    )
-
-
-def auc_evaluator(
-    input: LayerOutput, label: LayerOutput, name: Name = None, weight: Maybe = None
-) -> None:
-    """Record the area under the ROC curve."""
-    _evaluate(named(name, "auc_evaluator"), "last-column-auc", [input, label, weight])
-
-
-def precision_recall_evaluator(
-    input: LayerOutput,
-    label: LayerOutput,
-    positive_label: int | None = None,
-    weight: Maybe = None,
-    name: Name = None,
-) -> None:
-    """Record precision and recall."""
-    name = named(name, "precision_recall_evaluator")
-    _evaluate(name, "precision_recall", [input, label, weight], positive_label=positive_label)
-
-
-def sum_evaluator(input: LayerOutput, name: Name = None, weight: Maybe = None) -> None:
-    """Record the sum of a layer."""
-    _evaluate(named(name, "sum_evaluator"), "sum", [input, weight])
-
-
-def chunk_evaluator(
-    input: LayerOutput,
-    label: LayerOutput,
-    chunk_scheme: str,
-    num_chunk_types: int,
-    name: Name = None,
-    excluded_chunk_types: list[int] | None = None,
-) -> None:
-    """Record the F1 score of tagged chunks."""
-    _evaluate(
-        named(name, "chunk_evaluator"),
-        "chunk",
-        [input, label],
-        chunk_scheme=chunk_scheme,
-        num_chunk_types=num_chunk_types,
-        excluded_chunk_types=excluded_chunk_types,
-    )
 
 
 def _cost(
@@ -101,8 +23,9 @@ def classification_cost(
     evaluator: Any = classification_error_evaluator,
     layer_attr: Any = None,
     coeff: float = 1.0,
+    top_k: int | None = None,
 ) -> LayerOutput:
-    """Cross entropy on a softmax layer, with an evaluator."""
+    """Cross entropy on a softmax layer, with an evaluator, to which `top_k` goes."""
     size_of(input)
     require(
         input.activation == "softmax",
@@ -110,7 +33,9 @@ def classification_cost(
     )
     cost = cross_entropy(input, label, named(name, "cost"), coeff, weight, layer_attr)
     for evaluate in listed(evaluator):
-        evaluate(name=evaluate.__name__, input=input, label=label, weight=weight)
+        evaluate(
+            name=evaluate.__name__, input=input, label=label, **given(weight=weight, top_k=top_k)
+        )
     return cost
 
 

@@ -34,6 +34,26 @@ class LayerOutput:
     parents: list["LayerOutput"] = field(default_factory=list, repr=False)
     activation: str = ""
 
+    def __add__(self, other: Any) -> "LayerOutput":
+        return _arithmetic().add(self, other)
+
+    def __sub__(self, other: Any) -> "LayerOutput":
+        return _arithmetic().subtract(self, other)
+
+    def __rsub__(self, other: Any) -> "LayerOutput":
+        return self * -1.0 + other
+
+    def __mul__(self, other: Any) -> "LayerOutput":
+        return _arithmetic().multiply(self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def _arithmetic() -> Any:
+    from nerv_jax.toolkits.paddle.script import arithmetic  # it is made of the helpers
+
+    return arithmetic
+
 
 def given(**fields: Any) -> Table:
     """The `fields` that are not None."""
@@ -79,6 +99,7 @@ class Draft:
         self.open_model("root", is_recurrent_layer_group=False)
         self.root = self.open_models[0]
         self.parameter_defaults: Table = {"initial_mean": 0.0, "initial_std": 0.01}
+        self.device: int | None = None
         self.trainer: Table = {"save_dir": "./output/model", "start_pass": 0, "config_files": []}
         defaults = schema.message_class("OptimizationConfig")()
         self.optimization: Table = {name: getattr(defaults, name) for name in _ALWAYS_WRITTEN}
@@ -122,8 +143,12 @@ class Draft:
         """Add the layer with the bare `name` to the open sub-model."""
         full = self.full_name(name)
         require(full not in self.layers, f"There is already a layer named {full!r}. Rename one.")
-        layer = {"name": full, "active_type": "", **fields}
+        layer = {"name": full, "active_type": "", **given(device=self.device), **fields}
         check_fields("LayerConfig", layer, f"Layer {full!r}")
+        owned = [link.get("input_parameter_name") for link in layer["inputs"]]
+        for parameter in filter(None, [*owned, layer.get("bias_parameter_name")]):
+            if "device" in layer:
+                self.parameters[parameter].setdefault("device", layer["device"])
         self.layers[full] = layer
         self.open_models[-1]["layer_names"].append(full)
 

@@ -265,3 +265,72 @@ def maxid_layer(input: LayerOutput, name: Name = None, layer_attr: Any = None) -
     """The index of each row's largest value."""
     name = named(name, "maxid_layer")
     return make_layer(name, "maxid", [input], size_of(input), layer_attr=layer_attr)
+
+
+def repeat_layer(
+    input: LayerOutput,
+    num_repeats: int,
+    as_row_vector: bool = True,
+    act: Any = None,
+    name: Name = None,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """Each row, or else each of its numbers, `num_repeats` times in turn."""
+    return make_layer(
+        named(name, "repeat_layer"),
+        "featmap_expand",
+        [input],
+        size_of(input) * num_repeats,
+        act=activation_name(act),
+        num_filters=num_repeats,
+        user_arg=None if as_row_vector else "as_col_vec",
+        layer_attr=layer_attr,
+    )
+
+
+def batch_norm_layer(
+    input: LayerOutput,
+    act: Any = None,
+    name: Name = None,
+    *,
+    bias_attr: Any = None,
+    param_attr: Any = None,
+    layer_attr: Any = None,
+    epsilon: float = 1e-5,
+    moving_average_fraction: float = 0.9,
+    use_global_stats: bool | None = None,
+    **of_images: Any,
+) -> LayerOutput:
+    """Each column, normalised over the rows of the batch."""
+    size = size_of(input)
+    require(
+        use_global_stats is False and of_images.get("num_channels") in (None, size),
+        "batch_norm_layer is supported on plain vectors with use_global_stats=False only. Image "
+        "layers and moving statistics are not.",
+    )
+    scale = weight_settings(param_attr) if param_attr else {"initial_mean": 1, "initial_std": 0}
+    moving = [1, size], {"initial_mean": 0, "initial_std": 0, "is_static": True, "is_shared": True}
+    return make_layer(
+        named(name, "batch_norm"),
+        "batch_norm",
+        [input] * 3,
+        size,
+        act=activation_name(act, "relu"),
+        weights=[([1, size], scale), moving, moving],
+        bias=bias_settings(bias_attr, by_default=True),
+        input_fields=[{"image_conf": {"channels": size, "img_size": 1, "img_size_y": 1}}],
+        epsilon=epsilon,
+        moving_average_fraction=moving_average_fraction,
+        use_global_stats=False,
+        layer_attr=layer_attr,
+    )
+
+
+def printer_layer(input: Any, format: str | None = None, name: Name = None) -> None:
+    """Record that Paddle printed these layers. To see one here, ask for it with `outputs=`."""
+    inputs = listed(input)
+    usual = "\n".join(f"layer={CURRENT.get().resolve(layer)} %s" for layer in inputs)
+    make_layer(named(name, "print"), "print", inputs, None, user_arg=format or usual)
+
+
+print_layer = printer_layer

@@ -91,13 +91,17 @@ def gru_unit(
     act: Any = None,
     gate_act: Any = None,
     gru_layer_attr: Any = None,
+    naive: bool = False,
 ) -> LayerOutput:
     """A GRU step with its memory, for a step function."""
     name, size = named(name, "gru_unit"), cells.cell_size(input, 3, size)
     last = memory(name, size, boot_layer=memory_boot)
-    return cells.gru_step_layer(
-        input, last, size, act, name, gate_act, gru_bias_attr, gru_param_attr, gru_layer_attr
-    )
+    step: Any = cells.gru_step_naive_layer if naive else cells.gru_step_layer
+    attributes = {"bias_attr": gru_bias_attr, "param_attr": gru_param_attr}
+    return step(
+        input, last, size, act=act, name=name, gate_act=gate_act, layer_attr=gru_layer_attr,
+        **attributes,
+    )  # fmt: skip
 
 
 def lstmemory_unit(

@@ -2,6 +2,7 @@
 
 import builtins
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
@@ -15,15 +16,18 @@ from nerv_jax.errors import ConfigError, NervError, nearest
 from nerv_jax.files.paths import PathLike
 from nerv_jax.files.text import read_text
 from nerv_jax.toolkits.paddle.script import (
+    arithmetic,
     attributes,
     cells,
     costs,
+    evaluators,
     groups,
     layers,
     mixed,
     networks,
     python2,
     settings,
+    sources,
 )
 from nerv_jax.toolkits.paddle.script.draft import CURRENT, Draft, LayerOutput
 
@@ -34,15 +38,28 @@ _SHARED_BY_HELPERS = {
     *("make_layer", "named", "size_of", "cell_size", "image_fields"),
     *("activation_name", "weight_settings", "bias_settings"),
 }
+_HELPER_MODULES = (
+    *(attributes, settings, sources, layers, cells, mixed),
+    *(costs, evaluators, groups, networks),
+)
+_OF_IMAGES = re.compile(
+    r"img_\w+|simple_img_conv_pool|small_vgg|vgg_16_network|conv_(operator|projection)"
+    r"|(spp|maxout|bilinear_interp|block_expand|pad|crop|rotate|priorbox|multibox_loss"
+    r"|detection_output|cross_channel_norm|roi_pool|switch_order|scale_sub_region)_layer"
+    r"|Cudnn\w+Pooling"
+)
 HELPERS: dict[str, Any] = {
     name: value
-    for module in (attributes, settings, layers, cells, mixed, costs, groups, networks)
+    for module in _HELPER_MODULES
     for name, value in vars(module).items()
     if getattr(value, "__module__", None) == module.__name__
     and not name.startswith("_")
     and name not in _SHARED_BY_HELPERS
 }
-HELPERS |= attributes.ACTIVATIONS | {"LayerOutput": LayerOutput}
+HELPERS |= attributes.ACTIVATIONS | {
+    "LayerOutput": LayerOutput,
+    "layer_math": arithmetic.LAYER_MATH,
+}
 HELPERS["logger"] = logging.getLogger("paddle")
 
 
@@ -50,7 +67,7 @@ def run_script(source: str, path: PathLike, config_args: str | Mapping[str, Any]
     """The TrainerConfig that the script `source`, read from `path`, describes."""
     draft = Draft(_ENGINE_ARGUMENTS | _parsed(config_args))
     run = _Run(Path(path).expanduser())
-    token = CURRENT.set(draft)
+    token, search_path = CURRENT.set(draft), list(sys.path)
     try:
         with redirect_stdout(sys.stderr):  # stdout is for results
             run.execute(source, run.path, run.namespace)
@@ -58,6 +75,7 @@ def run_script(source: str, path: PathLike, config_args: str | Mapping[str, Any]
         raise ConfigError(run.describe(error)) from error
     finally:
         CURRENT.reset(token)
+        sys.path[:] = search_path
     return draft.finish(str(path))
 
 
@@ -76,6 +94,7 @@ class _Run:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._search_path = set(sys.path)
         self._files: set[str] = set()
         self._modules: dict[str, Any] = dict(python2.MODULES)
         self._helpers = HELPERS | {"Import": self._include}
@@ -106,7 +125,10 @@ class _Run:
         if name.partition(".")[0] == "paddle":
             return self._paddle(name)
         if name not in self._modules:
-            siblings = (folder / f"{name}.py" for folder in (self.path.parent, Path()))
+            # What the script adds to sys.path holds more of its own Python 2 modules.
+            added = ["", *(entry for entry in sys.path if entry not in self._search_path)]
+            folders = (start / entry for entry in added for start in (self.path.parent, Path()))
+            siblings = (folder / f"{name}.py" for folder in folders)
             sibling = next((file for file in siblings if file.is_file()), None)
             if sibling is None:
                 return builtins.__import__(name, globals, locals, fromlist or (), level)
@@ -118,11 +140,13 @@ class _Run:
         """Every module of Paddle's config API is the one set of helpers."""
         parts = {"paddle", "trainer_config_helpers", "trainer", "config_parser", "layers"}
         parts |= {"networks", "activations", "attrs", "poolings", "optimizers", "evaluators"}
-        if not parts.issuperset(name.split(".")):
+        parts |= {"data_sources"}
+        if not (parts | {"layer_math"}).issuperset(name.split(".")):
             raise ImportError(f"{name} is not part of the config helpers")
         module = ModuleType("paddle")
         vars(module).update(self._helpers, __all__=list(self._helpers))
         vars(module).update(dict.fromkeys(parts, module))
+        vars(module).update(vars(arithmetic.LAYER_MATH))
         return module
 
     def describe(self, error: BaseException) -> str:
@@ -136,6 +160,11 @@ class _Run:
         place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else self.path
         if isinstance(error, NervError):
             return f"{place}: {error}"
+        if isinstance(error, NameError) and _OF_IMAGES.fullmatch(error.name or ""):
+            return (
+                f"{place}: {error.name!r} is not defined here, as image layers are not supported. "
+                "The model's parameters still load, with load_params."
+            )
         if isinstance(error, NameError) and error.name:
             return (
                 f"{place}: {error.name!r} is not defined, and is not among the helpers that "

@@ -1,6 +1,5 @@
-"""What a script says beside its layers: arguments, optimisers, data sources, inputs, outputs."""
+"""What a script says beside its layers: arguments, optimisers, defaults, inputs and outputs."""
 
-import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -151,35 +150,23 @@ default_initial_std = _default_setter("initial_std")
 default_initial_mean = _default_setter("initial_mean")
 default_gradient_clipping_threshold = _default_setter("gradient_clipping_threshold")
 default_num_batches_regularization = _default_setter("num_batches_regularization")
+default_initial_strategy = _default_setter("initial_strategy")
+default_initial_smart = _default_setter("initial_smart")
 
 
-def define_py_data_sources2(
-    train_list: str | None, test_list: str | None, module: Any, obj: Any, args: Any = None
-) -> None:
-    """Record Paddle's data provider, which is never imported. The last three may be pairs."""
-    for index, files in enumerate((train_list, test_list)):
-        if files is None:
-            continue
-        provider, function, arguments = (
-            value[index] if isinstance(value, list | tuple) and len(value) == 2 else value
-            for value in (module, obj, "" if args is None else args)
-        )
-        data = {
-            "type": "py2",
-            "files": files,
-            "load_data_module": getattr(provider, "__name__", provider),
-            "load_data_object": getattr(function, "__name__", function),
-            "load_data_args": arguments
-            if isinstance(arguments, str)
-            else pickle.dumps(arguments, 0),
-            "for_test": index == 1,
-            "async_load_data": False,
-            "data_ratio": 1,
-            "is_main_data": True,
-            "usage_ratio": 1.0,
-        }
-        check_fields("DataConfig", data, "define_py_data_sources2")
-        CURRENT.get().trainer[("data_config", "test_data_config")[index]] = data
+def default_update_hooks(hooks: Any) -> None:
+    """Give the parameters made from here on these hooks, unless they have their own."""
+    CURRENT.get().parameter_defaults["update_hooks"] = [hook.fields for hook in listed(hooks or [])]
+
+
+def default_device(device: int) -> None:
+    """Record a device for the layers made from here on. JAX places the arrays, whatever it is."""
+    CURRENT.get().device = device
+
+
+def model_type(name: str) -> None:
+    """Check the kind of model, which here follows from its layers."""
+    require(name in ("nn", "recurrent_nn"), f"Models of the type {name!r} are not supported.")
 
 
 def Inputs(*names: str) -> None:
