@@ -23,6 +23,7 @@ docs: .venv/.docs
 bench: .venv/.peer
 	$(BIN)/python -m benchmarks.device_checks
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.loops
 
 .venv/.library: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -13,15 +13,22 @@ from contextlib import ExitStack
 from importlib.metadata import version
 from typing import NamedTuple
 
-from benchmarks.speed import work
+from llvmlite import binding as llvm
 
-SECTIONS = ("lstm", "gru", "evaluation", "cells", "growth", "large-vocabulary")
+from benchmarks.speed import jobs, work
+
+SECTIONS = ("jobs", "lstm", "gru", "evaluation", "cells", "growth", "large-vocabulary")
 
 
 class Entry(NamedTuple):
     contender: str
     shape: str
     case: str = "lstm"
+
+    def flops(self) -> float:
+        if self.case == "job":
+            return jobs.JOBS[self.shape].flops()
+        return work.flops(work.SHAPES[self.shape], self.case)
 
 
 class Result(NamedTuple):
@@ -32,13 +39,13 @@ class Result(NamedTuple):
 
 
 class Bench:
-    def __init__(self, seconds: float, repeats: int) -> None:
+    def __init__(self, seconds: float, repeats: int, with_flax: bool) -> None:
         probe = "import jax; print(jax.default_backend(), jax.devices()[0].device_kind)"
         answer = subprocess.check_output(
             [sys.executable, "-c", probe], text=True, env=_environment()
         )
         self.backend, self.device = answer.strip().split(" ", 1)
-        self.seconds, self.repeats = seconds, repeats
+        self.seconds, self.repeats, self.with_flax = seconds, repeats, with_flax
         products = Entry("products", "tiny")
         ms = self.race({products: 10})[products].ms
         self.rate = 2 * work.product_size(self.backend) ** 3 / (ms / 1000)
@@ -62,7 +69,7 @@ class Bench:
         """Race `entries`, and print each one's time as a multiple of the first's."""
         # A GPU is far from its peak rate on a recurrence, so its steps take longer than they look.
         speed = self.rate / (20 if self.backend == "gpu" else 1)
-        flops = {entry: work.flops(work.SHAPES[entry.shape], entry.case) for entry in entries}
+        flops = {entry: entry.flops() for entry in entries}
         results = self.race({e: max(2, round(self.seconds * speed / flops[e])) for e in entries})
         for entry, result in results.items():
             share = flops[entry] / (result.ms / 1000) / self.rate
@@ -79,9 +86,9 @@ class Bench:
         forms = ["usual", "tuned"]
         if on_gpu and case != "evaluation":  # which we do in float32
             forms = ["usual", "bfloat16", "float16"]
-        peers = [f"torch:{form}" for form in forms]
-        others = ["flax"] if case != "evaluation" else []
-        others += ["nerv:bfloat16", "torch:bfloat16"] if half and not on_gpu else []
+        peers = [f"torch:{form}" for form in (["tuned"] if case == "job" else forms)]
+        others = ["flax"] if self.with_flax and case in ("lstm", "gru") else []
+        others += ["torch:bfloat16"] if half and not on_gpu else []
         ratios = []
         for shape in shapes:
             results = self.table([Entry(name, shape, case) for name in ["nerv", *peers, *others]])
@@ -117,11 +124,18 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=work.SHAPES)
     parser.add_argument("--seconds", type=float, default=2.5, help="the length of one timing")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--half", action="store_true", help="on a CPU, also time bfloat16")
+    features = llvm.get_host_cpu_features()
+    parser.add_argument(
+        "--half",
+        action=argparse.BooleanOptionalAction,
+        default=any(features.get(name) for name in ("avx512bf16", "amx-bf16", "bf16")),
+        help="on a CPU, add a row for PyTorch's bfloat16 autocast; by default if it has bfloat16",
+    )
+    parser.add_argument("--flax", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()}")
-    bench = Bench(options.seconds, options.repeats)
+    bench = Bench(options.seconds, options.repeats, options.flax)
     on_gpu = bench.backend == "gpu"
     shapes = options.shapes or ["small", "medium", "char", *(["large", "wide"] * on_gpu)]
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "flax"))
@@ -131,7 +145,12 @@ def main() -> None:
         print(f"\n## {section}\n")
         print("| shape | case | contender | ms | spread | ratio | of peak | compile s | peak GB |")
         print("|---" * 9 + "|")
-        if section in ("lstm", "gru", "evaluation"):
+        if section == "jobs":
+            *small, large = jobs.JOBS
+            bench.against_peers(small, "job", options.half)
+            print()
+            bench.against_peers([large], "job", options.half)
+        elif section in ("lstm", "gru", "evaluation"):
             bench.against_peers(shapes, section, options.half)
         elif section == "cells":
             for shape in shapes[:2]:

@@ -9,11 +9,15 @@ import sys
 import time
 from collections.abc import Callable
 
-from benchmarks.speed import work
+from benchmarks.speed import jobs, work
 
 
-def _build(contender: str, shape: work.Shape, case: str, steps: int) -> Callable[[], object]:
+def _build(contender: str, name: str, case: str, steps: int) -> Callable[[], object]:
     library, _, form = contender.partition(":")
+    if case == "job":
+        job = jobs.JOBS[name]
+        return jobs.ours(job, steps) if library == "nerv" else jobs.pytorch(job, steps, form)
+    shape = work.SHAPES[name]
     if library == "nerv":
         from benchmarks.speed import ours
 
@@ -55,7 +59,7 @@ def _peak_bytes(contender: str) -> int:
 
 
 def main(contender: str, shape: str, case: str, steps: str) -> None:
-    run = _build(contender, work.SHAPES[shape], case, int(steps))
+    run = _build(contender, shape, case, int(steps))
     for _ in sys.stdin:
         started = time.perf_counter()
         run()
