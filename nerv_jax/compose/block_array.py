@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,10 +13,9 @@ from jax import Array, lax
 
 from nerv_jax.errors import WiringError, check_choice, check_count
 from nerv_jax.graph.nested import as_layer
+from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
-
-_SLAB_VALUES = 3 << 19
 
 
 @register("BlockArray")
@@ -24,7 +24,7 @@ class BlockArray(Layer):
     """Cuts `[..., dim_in]` into stripes, gives one to each block and joins their outputs.
 
     Blocks are called `block1`, `block2`, ..., and their parameters `block1.<slot>`. Equal blocks
-    run under one `vmap`, each with its own parameters.
+    run under one `vmap`, each with its own parameters, unless they are faster apart.
 
     Attributes:
         blocks: networks, layers or NNX modules, each with one input and one output.
@@ -82,7 +82,7 @@ class BlockArray(Layer):
 
     @functools.cached_property
     def groups(self) -> tuple[tuple[int, ...], ...]:
-        """The indices of the blocks that run together."""
+        """The indices of equal blocks, which can run together."""
         kinds = list(zip(self.blocks, self.widths, strict=True))
         groups: list[list[int]] = []
         for index, kind in enumerate(kinds):
@@ -110,29 +110,19 @@ class BlockArray(Layer):
         }
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
-        def run(x: Array) -> Array:
-            return self._run_blocks(params, x, [None] * len(self.blocks), context)[0]
+        return self._run_blocks(params, inputs[0], [None] * len(self.blocks), context)[0]
 
-        x = inputs[0]
-        if context.key is not None or not context.tuning.minds_cache():
-            return run(x)
-        # All blocks' hidden values at once would leave a CPU's cache, so frames go in slabs.
-        rows = x.reshape(-1, x.shape[-1])
-        slabs = -(-len(rows) * self._widest // _SLAB_VALUES)
-        if slabs == 1:
-            return run(x)
-        padded = jnp.pad(rows, ((0, -len(rows) % slabs), (0, 0)), mode="edge")
-        y = lax.map(run, padded.reshape(slabs, -1, x.shape[-1]))
-        return y.reshape(len(padded), -1)[: len(rows)].reshape(*x.shape[:-1], -1)
-
-    @property
-    def _widest(self) -> int:
-        """About the most values that one `vmap` holds for a frame."""
-        return max(
-            len(group) * max(spec.shape, default=1) if len(group) > 1 else 1
-            for group in self.groups
-            for spec in [Param(()), *self.blocks[group[0]].param_specs().values()]
-        )
+    def _runs(self, frames: int, tuning: Tuning) -> list[tuple[int, ...]]:
+        """`groups`, but with the blocks apart whose products are large enough on their own."""
+        runs: list[tuple[int, ...]] = []
+        for group in self.groups:
+            block = self.blocks[group[0]]
+            weights = sum(math.prod(spec.shape) for spec in block.param_specs().values())
+            # A recurrence takes its frames a step at a time, and an export leaves them open.
+            at_once = frames if isinstance(frames, int) and not block.reads_past else 1
+            is_joined = tuning.joins_blocks(weights, at_once)
+            runs += [group] if is_joined else [(index,) for index in group]
+        return runs
 
     def _stripe_widths(self) -> tuple[int, ...]:
         own = [block.input_ports()[0].width for block in self.blocks]
@@ -161,12 +151,10 @@ class BlockArray(Layer):
         self, params: Params, x: Array, states: Sequence[Any], context: Context
     ) -> tuple[Array, list[Any]]:
         own = self._block_params(params)
-        alone = tuple((index,) for index in range(len(self.blocks)))
-        groups = alone if context.tuning.reference else self.groups
         edges = [0, *itertools.accumulate(self.widths)]
         pieces: dict[int, Array] = {}
         after = list(states)
-        for group in groups:
+        for group in self._runs(math.prod(x.shape[:-1]), context.tuning):
             block, first = self.blocks[group[0]], group[0]
 
             def run(params: Params, x: Array, state: Any, index: Any, block: Layer = block) -> Any:

@@ -14,6 +14,8 @@ _Result = TypeVar("_Result")
 _PRECISIONS = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
 _FULL_UNROLL_STEPS = 40
 _BOUNDED_UNROLL = 16
+# On a CPU, larger blocks lose more by leaving the cache together than `vmap` saves in calls.
+_SMALL_WEIGHTS, _SMALL_WORK = 10_000, 100_000
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,10 @@ class Tuning:
         """How many frames of a long stream go through a network at once."""
         return 8192 if _on_gpu() else 1024
 
-    def minds_cache(self) -> bool:
-        """Whether work is cut up to fit a CPU's cache, rather than joined to save launches."""
-        return not self.reference and not _on_gpu()
+    def joins_blocks(self, weights: int, frames: int) -> bool:
+        """Whether equal blocks of so many weights run under one `vmap`, or one by one."""
+        is_small = weights <= _SMALL_WEIGHTS and weights * frames <= _SMALL_WORK
+        return not self.reference and (is_small or _on_gpu())
 
 
 def _on_gpu() -> bool:

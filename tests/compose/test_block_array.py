@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nerv_jax as nj
-from nerv_jax.compose import block_array
 from nerv_jax.errors import UsageError, WiringError
 from nerv_jax.layers.splice import Splice
 from tests.support import (
@@ -63,12 +62,7 @@ def test_recurrent_spliced_and_nnx_blocks_between_equal_ones():
     check_against_blocks_alone([RECURRENT, MLP, module, RECURRENT, RECURRENT, splice, MLP, splice])
 
 
-def test_slabs_of_frames_change_nothing(monkeypatch):
-    monkeypatch.setattr(block_array, "_SLAB_VALUES", 24)  # 12 frames become 5 padded slabs
-    check_against_blocks_alone([MLP] * 3)
-
-
-def test_equal_blocks_share_one_product():
+def test_small_equal_blocks_share_one_product():
     def products(blocks, **options):
         network = nj.sequential(array=nj.BlockArray(blocks))
         x = normal(0, 4, 1, 2 * len(blocks))
@@ -78,6 +72,7 @@ def test_equal_blocks_share_one_product():
     assert products([chain(L.Affine(2, 3), L.Tanh()) for _ in range(5)]) == 1
     assert products([MLP, L.Affine(2, 1), MLP]) == 2
     assert products([MLP] * 5, reference=True) == 5
+    assert products([L.Affine(2, 5000)] * 3) == 3
 
 
 def test_state_is_carried_from_chunk_to_chunk():

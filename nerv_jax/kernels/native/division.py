@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nerv_jax.kernels.native.costs import Machine, matrix_bytes, phase_cycles
 from nerv_jax.kernels.native.description import (
     Buffer,
     Kernel,
@@ -13,25 +14,14 @@ from nerv_jax.kernels.native.description import (
     Sweep,
     buffer_written,
     buffers_read,
-    cost,
 )
 
 LINE = 64  # bytes in a cache line
-# In cycles: what it takes to be worth waking a thread, and worth a meeting of threads.
-_WAKING_CYCLES = 150_000
-_MEETING_CYCLES = 6_000
-_PRIVATE_WEIGHT_BYTES = 1 << 21  # beyond this, threads share out the weights rather than the rows
+_WAKING_CYCLES = 150_000  # of work that make it worth waking a thread
+_PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns rather than the rows
 _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
-_PANEL_BYTES = 20 << 10  # of weights that stay in the first cache while rows pass
-
-
-class Machine(NamedTuple):
-    """The floats in a vector, the vector registers, and the threads that may be used."""
-
-    lanes: int
-    registers: int
-    cores: int
+_PANEL_BYTES = 20 << 10  # of an operand that stays in the first cache while the other passes
 
 
 class Tile(NamedTuple):
@@ -74,65 +64,61 @@ class Division:
 
 def divide(kernel: Kernel, machine: Machine) -> Division:
     """The choices depend on the shapes and the machine alone, so results are repeatable."""
-    work, rows = kernel.work(), kernel.rows
-    matrices = [item for item in work if not isinstance(item, Sweep)]
-    row_cycles = sum(cycles(item, machine) for item in work)
-    step_cycles = rows * sum(cycles(item, machine) for phase in kernel.loop for item in phase)
-    threads = max(1, min(machine.cores, int(kernel.steps * rows * row_cycles // _WAKING_CYCLES)))
-    sharers = min(threads, int(step_cycles // (_MEETING_CYCLES * max(1, len(kernel.loop)))))
-    weight_bytes = 4 * sum(_multiplications(item) for item in matrices)
-    if rows >= threads and (
-        weight_bytes <= _PRIVATE_WEIGHT_BYTES
-        or (
-            kernel.loop
-            and sharers < 2
-            and any(not isinstance(i, Sweep) for p in kernel.loop for i in p)
-        )
-    ):
-        teams, members = threads, 1
-    elif rows > sharers and weight_bytes <= _PRIVATE_WEIGHT_BYTES:
-        teams, members = min(rows, threads), 1
-    else:
-        teams, members = 1, sharers if sharers > 1 else threads
-    is_private = weight_bytes <= _PRIVATE_WEIGHT_BYTES
+    is_private = matrix_bytes(kernel.work()) <= _PRIVATE_WEIGHT_BYTES
+    teams, members, shares_steps = _threads(kernel, machine, is_private)
     most_rows = _MOST_PRIVATE_ROWS if is_private else _MOST_SHARED_ROWS
-    group_rows = _over(rows, teams * _over(rows, teams * most_rows))
-    groups = _over(rows, group_rows)
+    group_rows = _over(kernel.rows, teams * _over(kernel.rows, teams * most_rows))
+    groups = _over(kernel.rows, group_rows)
     teams = min(teams, groups)
     block_rows = _PRIVATE_BLOCK_ROWS if is_private else _SHARED_BLOCK_ROWS
     block_steps = _over(kernel.steps, _over(kernel.steps, max(1, block_rows // group_rows)))
 
     tiles: dict[Product | Outer, Tile] = {}
-    for item in matrices:
+    offsets, end = {}, 0
+    for item in kernel.work():
         if isinstance(item, Outer):
-            tiles[item] = _best_tile(item.height, item.width, block_steps * group_rows, machine)
-        else:
+            # Its left operand is not packed, and takes a line of the cache for each row.
+            tiles[item] = _best_tile(
+                item.height, item.width, block_steps * group_rows, machine, LINE
+            )
+        elif isinstance(item, Product):
             is_each_step = any(item in phase for phase in kernel.loop)
             height = group_rows * (1 if is_each_step else block_steps)
-            tiles[item] = _best_tile(height, item.width, item.depth, machine)
-
-    offsets, end = {}, 0
-    for item in matrices:
-        if isinstance(item, Product):
+            tiles[item] = _best_tile(height, item.width, item.depth, machine, 0)
             offsets[item.weight] = end
-            end += _whole(
-                4 * item.heads * item.depth * _whole(item.width, tiles[item].columns), LINE
-            )
+            columns = _whole(item.width, tiles[item].columns)
+            end += _whole(4 * item.heads * item.depth * columns, LINE)
     first = end
     # A product on a block works in whole tiles, and may pass its last row.
+    overrun = max((tile.rows for tile in tiles.values()), default=0)
     heights = {Span.STEP: group_rows, Span.STATE: 2 * group_rows}
-    heights[Span.BLOCK] = block_steps * group_rows + max(
-        (t.rows for t in tiles.values()), default=0
-    )
+    heights[Span.BLOCK] = block_steps * group_rows + overrun
     for buffer in _buffers(kernel):
         if buffer.span in heights:
             offsets[buffer] = end
             end += heights[buffer.span] * row_bytes(buffer)
     team_bytes = _whole(end - first + LINE, 2 * LINE)
     return Division(
-        machine, teams, members, sharers > 1, groups, group_rows, block_steps, tiles, offsets,
+        machine, teams, members, shares_steps, groups, group_rows, block_steps, tiles, offsets,
         team_bytes, first + teams * team_bytes + 2 * LINE,
     )  # fmt: skip
+
+
+def _threads(kernel: Kernel, machine: Machine, may_copy_weights: bool) -> tuple[int, int, bool]:
+    """The teams, the members of each, and whether these share single steps."""
+
+    def time(teams: int, members: int, shares_steps: bool) -> float:
+        rows = _over(kernel.rows, teams)
+        steps = _over(_SHARED_BLOCK_ROWS, rows)
+        block = phase_cycles(kernel.before + kernel.after, steps * rows, members, machine)
+        step = phase_cycles(kernel.loop, rows, members if shares_steps else 1, machine)
+        # Rows need no meetings, which a busy machine makes dearer than the model knows.
+        return (block / steps + step) * (1.1 if members > 1 else 1)
+
+    most = max(1, min(machine.cores, int(kernel.steps * time(1, 1, False) // _WAKING_CYCLES)))
+    ways = [(min(most, kernel.rows) if may_copy_weights else 1, 1, False), (1, most, False)]
+    ways += [(1, members, True) for members in range(2, most + 1)]
+    return min(ways, key=lambda way: time(*way))
 
 
 def row_bytes(buffer: Buffer) -> int:
@@ -142,19 +128,7 @@ def row_bytes(buffer: Buffer) -> int:
     return (_over(size, LINE) | 1) * LINE if is_scratch else size
 
 
-def cycles(item: Sweep | Product | Outer, machine: Machine) -> float:
-    """About what one row of one step takes, at two vector instructions a cycle."""
-    if not isinstance(item, Sweep):
-        return _multiplications(item) / machine.lanes / 2
-    instructions = cost(store.value for store in item.stores) + 2 * len(item.stores)
-    return item.repeats * _over(item.stores[0].length, machine.lanes) * instructions / 2
-
-
-def _multiplications(item: Product | Outer) -> int:
-    return item.heads * item.width * (item.depth if isinstance(item, Product) else item.height)
-
-
-def _best_tile(height: int, width: int, depth: int, machine: Machine) -> Tile:
+def _best_tile(height: int, width: int, depth: int, machine: Machine, left_bytes: int) -> Tile:
     def time(rows: int, vectors: int) -> float:
         """For one k: two multiply-adds or loads a cycle, and each sum waits four for its last."""
         if not rows or not vectors:
@@ -179,7 +153,7 @@ def _best_tile(height: int, width: int, depth: int, machine: Machine) -> Tile:
     ]
     rows, vectors = min(shapes, key=total)
     columns = vectors * machine.lanes
-    deepest = depth if height <= rows else max(64, _PANEL_BYTES // (4 * columns))
+    deepest = depth if height <= rows else max(1, _PANEL_BYTES // (4 * columns + left_bytes))
     return Tile(rows, columns, _over(depth, _over(depth, deepest)))
 
 

@@ -16,6 +16,7 @@ from nerv_jax.kernels.compiler.products import sides
 from nerv_jax.kernels.compiler.safety import is_cheap
 from nerv_jax.kernels.compiler.step import Builder, Operation, Step, Value, paired
 from nerv_jax.kernels.native import runtime
+from nerv_jax.kernels.native.costs import disadvantage
 from nerv_jax.kernels.native.description import Buffer, Kernel, Span, Unsupported
 from nerv_jax.kernels.native.division import Division, divide
 from nerv_jax.kernels.native.generator import array_shape, generate
@@ -103,6 +104,8 @@ def plan(step: Step, steps: int, reverse: bool, forced: bool) -> Plan:
         rows, translation = _translated(placement.loop)
     kernel = schedule(translation, steps, reverse, rows.count)
     division = divide(kernel, machine)
+    if not forced and (reason := disadvantage(kernel, division.threads, machine)):
+        raise Unsupported(reason)
     return Plan(placement, rows, translation.arguments, kernel, division)
 
 

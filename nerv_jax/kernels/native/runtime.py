@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from llvmlite import binding as llvm
 
-from nerv_jax.kernels.native.division import Machine
+from nerv_jax.kernels.native.costs import Machine
 from nerv_jax.kernels.native.threads import HANDLER
 
 _lock = threading.Lock()

@@ -6,6 +6,7 @@ that XLA's pool starts late, or never, blocks nothing. Which thread does a part 
 """
 
 import contextlib
+import mmap
 import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,7 @@ _API_VERSION = (0, 3)
 _SLOT = 128
 _USERS, _ARRIVED, _DONE, _CLAIMS = 0, 8, _SLOT, 2 * _SLOT
 _SPINS = 2048  # before a waiting thread offers its core to others
-_HUGE_PAGE, _MADV_HUGEPAGE = 1 << 21, 14
+_LARGE_BYTES, _HUGE_PAGE, _MADV_HUGEPAGE = 1 << 16, 1 << 21, 14
 _FLUSH_DENORMALS = 0x8040
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -88,7 +89,8 @@ def emit_handler(
         buffer = code.load(code.load(frame, table, POINTER), 8 * index, POINTER)
         data = code.load(buffer, _BUFFER_DATA, POINTER)
         code.store(record, _pointers(threads) + 8 * number, data, 8)
-        _ask_for_huge_pages(code, data, length)
+        if sys.platform == "linux" and length >= _LARGE_BYTES and sum(results) >= _HUGE_PAGE:
+            _ask_for_huge_pages(code, data, length)
 
     api, context = (code.load(frame, field, POINTER) for field in (_FRAME_API, _FRAME_CONTEXT))
     code.store(record, _ARRIVED, LONG(1), 8)
@@ -164,10 +166,9 @@ def _call_api(code: Code, api: Any, entry: int, result: Any, *fields: Any) -> An
 
 def _ask_for_huge_pages(code: Code, data: Any, size: int) -> None:
     """XLA maps large results afresh for each call, and small pages are slow to fault in."""
-    if sys.platform == "linux" and size >= 2 * _HUGE_PAGE:
-        start = code.variable(code.builder.ptrtoint(data, LONG))
-        skipped = (4096 - start % 4096) % 4096
-        code.call("madvise", INT, code.at(data, skipped), long(size - 4096), INT(_MADV_HUGEPAGE))
+    # Whole pages, so that neighbouring results join up into ranges that can hold a huge one.
+    before = code.variable(code.builder.ptrtoint(data, LONG)) % mmap.PAGESIZE
+    code.call("madvise", INT, code.at(data, 0 - before), long(before + size), INT(_MADV_HUGEPAGE))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nerv_jax.kernels.native import division, runtime
-from nerv_jax.kernels.native.division import Machine
+from nerv_jax.kernels.native.costs import Machine
 from tests.kernels.generated_steps import Case, assert_agrees
 
 PAGE = mmap.PAGESIZE
@@ -80,15 +80,11 @@ def guards(monkeypatch):
             calls.append(name)
             return list(map(np.array, results))
 
-        return lambda *arrays: through_python(run, kinds, *arrays)
+        return lambda *arrays: jax.pure_callback(run, kinds, *arrays)
 
     monkeypatch.setattr(jax.ffi, "ffi_call", ffi_call)
     jax.clear_caches()
     return calls
-
-
-def through_python(function, kinds, *arrays):
-    return jax.pure_callback(function, kinds, *arrays)
 
 
 @pytest.mark.parametrize(
@@ -115,16 +111,19 @@ def test_it_is_right_and_stays_inside_its_buffers(
     guards, monkeypatch, machine, sharing, width, batch, steps
 ):
     monkeypatch.setattr(runtime, "this_machine", lambda: machine)
+    ways = {
+        "rows": (machine.cores, 1, False),
+        "columns": (1, machine.cores, True),
+        "blocks": (1, machine.cores, False),
+    }
+    monkeypatch.setattr(division, "_threads", lambda *_: ways[sharing])
     # Small limits bring the ways of large kernels down to sizes that a test can afford.
     limits = {
-        "_WAKING_CYCLES": 1,
-        "_MEETING_CYCLES": 1e9 if sharing == "blocks" else 1e-3,
-        "_PRIVATE_WEIGHT_BYTES": 1e9 if sharing == "rows" else 0,
         "_PRIVATE_BLOCK_ROWS": 12,
         "_SHARED_BLOCK_ROWS": 16,
-        "_PANEL_BYTES": 1,
+        "_PANEL_BYTES": 1000,
     }
     for name, limit in limits.items():
         monkeypatch.setattr(division, name, limit)
     assert_agrees(Case(CELL, steps, batch, width, reverse=bool(steps % 2), flags=0), "native")
-    assert len(calls_made := set(guards)) == 3, calls_made  # values alone, forward and backward
+    assert len(set(guards)) == 3  # values alone, forward and backward
