@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from nerv_jax.kernels.compiler.step import (
     Operation,
     Step,
     Value,
+    dependants,
     evaluate,
     free_values,
     needed,
@@ -135,17 +137,11 @@ def place(step: Step, steps: int, leaves: Choice) -> Placement:
     late = [v for v in free_values(after, ()) if level[v]] + stacked
     made_after = {value for operation in after for value in operation.outputs}
     late = [value for value in dict.fromkeys(late) if value not in made_after]
-    outputs = [value for value in late if level[value] != Dependence.FRAME]
+    outside = _computed_ahead(step, level, leaves)
+    costly = (v for op in step.operations if is_heavy(op) for v in op.outputs if v not in outside)
+    from_loop = dependants(step.operations, costly)
+    outputs = [value for value in late if level[value] != Dependence.FRAME or value in from_loop]
 
-    factors = {v for op in step.operations if op.name == "dot_general" for v in op.inputs}
-
-    def is_outside(operation: Operation) -> bool:
-        where = level.of(operation.outputs) if operation.outputs else Dependence.LOOP
-        if where == Dependence.CONSTANT:  # a broadcast is free in the loop, and large outside
-            return operation.name != "broadcast_in_dim" or operation.outputs[0] in factors
-        return where == Dependence.FRAME and leaves(operation)
-
-    outside = {v for operation in filter(is_outside, step.operations) for v in operation.outputs}
     results = [*step.next_states, *outputs, *sums]
     inside = needed(step.operations, results, outside, effects=True)
     read = free_values(inside, results)
@@ -153,12 +149,27 @@ def place(step: Step, steps: int, leaves: Choice) -> Placement:
     frames = [value for value in read if level[value] == Dependence.FRAME]
     loop = Step(inside, constants, step.states, frames, step.next_states, outputs, sums)
 
-    early = [value for value in late if level[value] == Dependence.FRAME] + read
+    early = [value for value in late if value not in outputs] + read
     early += [v for operation in (*after, *tail) for v in operation.inputs if not level[v]]
     ahead = needed(step.operations, early)
     once = [operation for operation in ahead if not level.of(operation.outputs)]
     before = [operation for operation in ahead if level.of(operation.outputs)]
     return Placement(step, steps, once, before, loop, after, contractions, tail)
+
+
+def _computed_ahead(step: Step, level: Dependences, leaves: Choice) -> set[Value]:
+    """The values that the loop is given. It remakes the cheap ones that lead to them."""
+    by_level: dict[Dependence, list[Operation]] = defaultdict(list)
+    for operation in step.operations:
+        if operation.outputs:
+            by_level[level.of(operation.outputs)].append(operation)
+    chosen = list(filter(leaves, by_level[Dependence.FRAME]))
+    chosen += filter(is_heavy, needed(step.operations, (v for op in chosen for v in op.inputs)))
+    factors = {v for op in step.operations if op.name == "dot_general" for v in op.inputs}
+    for operation in by_level[Dependence.CONSTANT]:  # a broadcast is free in the loop
+        if operation.name != "broadcast_in_dim" or operation.outputs[0] in factors:
+            chosen.append(operation)
+    return {value for operation in chosen for value in operation.outputs}
 
 
 def _linear_tail(

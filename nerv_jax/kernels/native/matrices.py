@@ -22,6 +22,8 @@ from nerv_jax.kernels.native.code import (
 from nerv_jax.kernels.native.description import Product
 from nerv_jax.kernels.native.division import LINE, Tile
 
+_UNROLL = 2
+
 
 class Matrix(NamedTuple):
     """An address, and the bytes from one head, row and column to the next.
@@ -186,7 +188,7 @@ def _tile(
             code.call(
                 "llvm.prefetch.p0", VOID, code.at(c, row * c_row + offset), INT(1), INT(3), INT(1)
             )
-    with code.loop(0, depth) as k:
+    def multiply(k: Index) -> None:
         left: dict[int, Any] = {}
         right: dict[int, Any] = {}
         for row, start in cells:
@@ -196,6 +198,13 @@ def _tile(
                 left[row] = code.spread(code.load(a, k * a_step + row * a_row, REAL), lanes)
             total = builder.load(sums[row, start])
             builder.store(arithmetic.fma(left[row], right[start], total), sums[row, start])
+
+    unrolled = depth - depth % _UNROLL
+    with code.loop(0, unrolled, _UNROLL) as k:
+        for more in range(_UNROLL):
+            multiply(k + more)
+    with code.loop(unrolled, depth) as k:
+        multiply(k)
     with code.when(adds):
         for (row, start), place in sums.items():
             old = code.load(
