@@ -1,5 +1,6 @@
 """Softmax cross-entropy against class ids, alone or fused with the layer that makes the logits."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,7 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nerv_jax.kernels.scan import scan
 from nerv_jax.kernels.tuning import Tuning
+
+_ROWS_A_STEP = range(32, 7, -1)
+_LOOP_WORK = 10**8  # multiplications that make a loop worth compiling
 
 
 def take_rows(table: Array, ids: Array, axis: int = 0) -> Array:
@@ -28,13 +33,15 @@ def output_cross_entropy(
     `x` is `[..., dim]`, `weight` is `[dim, classes]`, or `[classes, dim]` if `transposed`.
     """
     rows, targets = x.reshape(-1, x.shape[-1]), ids.reshape(-1)
-    loss = functools.partial(_fused, "vd" if transposed else "dv", tuning, weight, bias)
+    loss = functools.partial(_loss, "vd" if transposed else "dv", tuning, weight, bias)
     logits = len(rows) * len(bias)
     if logits <= tuning.logit_limit():
         return loss(rows, targets).reshape(ids.shape)
     # Once they are computed twice anyway, small blocks cost little more and save much memory.
     blocks = -(-4 * logits // tuning.logit_limit())
     size = -(-len(rows) // blocks)
+    if size > _ROWS_A_STEP[0]:
+        size -= size % _ROWS_A_STEP[0]
     extra = -len(rows) % size
     split = (
         jnp.pad(rows, ((0, extra), (0, 0))).reshape(-1, size, rows.shape[1]),
@@ -42,6 +49,24 @@ def output_cross_entropy(
     )
     losses = lax.map(jax.checkpoint(lambda block: loss(*block), prevent_cse=False), split)
     return losses.reshape(-1)[: len(rows)].reshape(ids.shape)
+
+
+def _loss(layout: str, tuning: Tuning, weight: Array, bias: Array, x: Array, ids: Array) -> Array:
+    """A large loss on a CPU is a loop over rows, whose passes find the logits still in the cache."""
+    rows = next((count for count in _ROWS_A_STEP if len(x) % count == 0), 0)
+    if not rows or len(x) * weight.size < _LOOP_WORK or not tuning.expects_native_loop():
+        return _fused(layout, tuning, weight, bias, x, ids)
+
+    def step(_: None, frame: tuple[Array, Array]) -> tuple[None, Array]:
+        logits = _logits(layout, tuning, frame[0], weight) + bias[None]
+        top = lax.stop_gradient(logits.max(axis=-1))
+        is_target = jnp.arange(len(bias))[None] == frame[1][:, None]
+        total = jnp.exp(logits - top[:, None]).sum(axis=-1)
+        return None, jnp.log(total) + top - jnp.where(is_target, logits, 0).sum(axis=-1)
+
+    frames = x.reshape(-1, rows, x.shape[1]), ids.reshape(-1, rows)
+    _, losses = scan(step, None, frames, tuning=dataclasses.replace(tuning, loop=None))
+    return jnp.where((ids >= 0) & (ids < len(bias)), losses.reshape(-1), jnp.nan)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

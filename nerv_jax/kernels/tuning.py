@@ -1,5 +1,7 @@
 """How a computation is carried out. None of these choices changes what it means."""
 
+import platform
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -11,6 +13,7 @@ from nerv_jax.errors import check_choice, check_count
 from nerv_jax.kernels.precision import call_with_exact_products
 
 _Result = TypeVar("_Result")
+NATIVE_IS_TESTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
 _PRECISIONS = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
 _FULL_UNROLL_STEPS = 40
 _BOUNDED_UNROLL = 16
@@ -67,6 +70,11 @@ class Tuning:
         return replace(
             self, precision=self.precision or ("bfloat16" if devices and not is_old else "float32")
         )
+
+    def expects_native_loop(self) -> bool:
+        """Whether a step that the native loop can take will get it on the default device."""
+        is_wanted = self.loop == "native" or (self.loop is None and NATIVE_IS_TESTED)
+        return is_wanted and not self.reference and jax.default_backend() == "cpu"
 
     def unroll_for(self, steps: int) -> int:
         """A GPU gains from unrolling because each loop iteration costs a launch; a CPU does not."""

@@ -10,9 +10,14 @@ from tests.support import assert_close, normal
 IDS = np.random.default_rng(0).integers(11, size=(7, 3))
 
 
-@pytest.mark.parametrize("max_logits", [None, 50, 1])
+@pytest.mark.parametrize(
+    ("max_logits", "as_loop"), [(None, False), (50, False), (1, False), (None, True), (200, True)]
+)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_fused_loss_equals_the_plain_one(transposed, max_logits):
+def test_fused_loss_equals_the_plain_one(transposed, max_logits, as_loop, monkeypatch):
+    monkeypatch.setattr(softmax, "_LOOP_WORK", 0 if as_loop else np.inf)
+    monkeypatch.setattr(softmax, "_ROWS_A_STEP", [2, 3])
+
     def fused(x, weight, bias):
         stored, tuning = weight.T if transposed else weight, Tuning(max_logits=max_logits)
         return softmax.output_cross_entropy(x, stored, bias, IDS, transposed, tuning)
@@ -33,6 +38,14 @@ def test_ids_out_of_range_give_nan_and_not_a_neighbour():
     ids = jnp.array([-1, 0, 3])
     assert np.isnan(softmax.cross_entropy(jnp.zeros((3, 3)), ids)).tolist() == [True, False, True]
     assert np.isnan(softmax.take_rows(jnp.zeros((3, 1)), ids)[:, 0]).tolist() == [True, False, True]
+
+
+def test_the_loss_as_a_loop_gives_nan_for_an_id_out_of_range(monkeypatch):
+    monkeypatch.setattr(softmax, "_LOOP_WORK", 0)
+    ids = np.arange(64) - 1
+    given = normal(0, 64, 2), normal(1, 2, 60), normal(2, 60), ids
+    losses = softmax.output_cross_entropy(*given, False, Tuning())
+    assert np.flatnonzero(np.isnan(losses)).tolist() == [0, 61, 62, 63]
 
 
 def test_the_sampled_loss_tends_to_the_exact_one():

@@ -1,7 +1,5 @@
 """Chooses a loop's back end."""
 
-import platform
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +7,7 @@ from nerv_jax.errors import UsageError
 from nerv_jax.kernels.compiler import portable
 from nerv_jax.kernels.compiler.products import fold_transposes
 from nerv_jax.kernels.compiler.step import Builder, Operation, Step, Value
-from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.kernels.tuning import NATIVE_IS_TESTED, Tuning
 
 if TYPE_CHECKING:
     from nerv_jax.kernels.native.plan import Plan
@@ -31,7 +29,7 @@ def native_plan(step: Step, steps: int, reverse: bool, tuning: Tuning) -> "Plan 
         return "Tuning(loop='portable') asks for it"
     if step.has_effects:
         return "the step has an effect"
-    if tuning.loop is None and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if tuning.loop is None and not NATIVE_IS_TESTED:
         return "the native loop has been tested only on Linux with x86-64"
     from nerv_jax.kernels.native import plan
 

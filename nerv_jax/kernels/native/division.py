@@ -21,6 +21,7 @@ _WAKING_CYCLES = 150_000  # of work that make it worth waking a thread
 _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns rather than the rows
 _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
+_MOST_PIECES, _PIECE_PANELS, _PIECE_BYTES = 16, 8, 1 << 18
 _PANEL_BYTES = 20 << 10  # of an operand that stays in the first cache while the other passes
 
 
@@ -60,6 +61,13 @@ class Division:
     @property
     def threads(self) -> int:
         return self.teams * self.members
+
+    def pieces(self, item: Sweep | Product | Outer) -> int:
+        """Into how many parts each member's share of the item is cut."""
+        if isinstance(item, Sweep) or matrix_bytes([item]) < self.members * _PIECE_BYTES:
+            return 1
+        panels = item.heads * _over(item.width, self.tiles[item].columns)
+        return max(1, min(_MOST_PIECES, panels // (self.members * _PIECE_PANELS)))
 
 
 def divide(kernel: Kernel, machine: Machine) -> Division:

@@ -124,23 +124,28 @@ class _Generator:
                 self._phases(loop, dataclasses.replace(block, step=step), False)
 
     @contextlib.contextmanager
-    def _parts(self, is_shared: bool) -> Iterator[tuple[Index, int]]:
+    def _parts(self, is_shared: bool, pieces: int = 1) -> Iterator[tuple[Index, int]]:
         if is_shared and self._division.members > 1:
-            with self._team.phase() as part:
-                yield part, self._division.members
+            with self._team.phase(pieces) as part:
+                yield part, self._division.members * pieces
         else:
             yield 0, 1
 
     def _phases(self, phases: Sequence[Phase], place: _Place, is_shared: bool) -> None:
         for phase in filter(None, phases):
-            with self._parts(is_shared) as (part, parts):
-                for item in phase:
-                    if isinstance(item, Sweep):
-                        self._sweeps([item], place, part, parts)
-                    elif isinstance(item, Product):
-                        self._product(item, place, part, parts)
-                    else:
-                        self._outer(item, place, part, parts)
+            pieces = {item: self._division.pieces(item) for item in phase}
+            for count in dict.fromkeys(pieces.values()):
+                with self._parts(is_shared, count) as (part, parts):
+                    for item in (item for item in pieces if pieces[item] == count):
+                        self._item(item, place, part, parts)
+
+    def _item(self, item: Sweep | Product | Outer, place: _Place, part: Index, parts: int) -> None:
+        if isinstance(item, Sweep):
+            self._sweeps([item], place, part, parts)
+        elif isinstance(item, Product):
+            self._product(item, place, part, parts)
+        else:
+            self._outer(item, place, part, parts)
 
     def _sweeps(self, sweeps: Sequence[Sweep], place: _Place, part: Index, parts: int) -> None:
         code = self._code

@@ -72,11 +72,8 @@ def emit_product(
     low = shape.height % tile.rows if isinstance(shape.height, int) else 0
     panels = shape.heads * -(-shape.width // tile.columns)
     # With few panels the parts would be uneven, so they take rows instead.
-    by_rows = (
-        panels % parts > 0
-        and panels < 16 * parts
-        and not (isinstance(tall, int) and tall < 8 * parts)
-    )
+    is_tall = not isinstance(tall, int) or tall >= 8 * parts
+    by_rows = is_tall and panels % parts > 0 and panels < 8 * parts
     rows = share(tall, part, parts) if by_rows else (0, tall)
     with code.loop(0, shape.depth, tile.depth) as k:
         depth = long(code.minimum(shape.depth - k, tile.depth))
@@ -188,6 +185,7 @@ def _tile(
             code.call(
                 "llvm.prefetch.p0", VOID, code.at(c, row * c_row + offset), INT(1), INT(3), INT(1)
             )
+
     def multiply(k: Index) -> None:
         left: dict[int, Any] = {}
         right: dict[int, Any] = {}

@@ -46,25 +46,30 @@ class Team:
         return self._code.load(self._record, _pointers(self._threads) + 8 * number, POINTER, 8)
 
     @contextlib.contextmanager
-    def phase(self) -> Iterator[Index]:
-        """A body for each of as many parts as threads. All are done before what follows."""
+    def phase(self, pieces: int = 1) -> Iterator[Index]:
+        """A body for each of `pieces` parts a thread. All are done before what follows.
+
+        With more pieces, a thread that is ahead can take over more of a slow one's work.
+        """
         code, builder = self._code, self._code.builder
         if self._threads == 1:
-            yield 0
+            with code.loop(0, pieces) as piece:
+                yield piece
             return
         passed = code.variable(builder.load(self._passed))
         done = code.at(self._record, _DONE)
-        with code.loop(0, self._threads) as turn:
-            part = (self._thread + turn) % self._threads  # its own first, whose data it has cached
-            claim = code.at(self._record, part * _SLOT + _CLAIMS)
+        with code.loop(0, self._threads * pieces) as turn:
+            # Its own parts first, whose data it has cached.
+            owner, piece = (self._thread + turn // pieces) % self._threads, turn % pieces
+            claim, ticket = code.at(self._record, owner * _SLOT + _CLAIMS), passed + piece
             seen = builder.load_atomic(claim, "monotonic", 8, typ=LONG)
-            with code.when(code.compare(code.variable(seen), "==", passed)):
-                exchange = builder.cmpxchg(claim, long(passed), long(passed + 1), "monotonic")
+            with code.when(code.compare(code.variable(seen), "==", ticket)):
+                exchange = builder.cmpxchg(claim, long(ticket), long(ticket + 1), "monotonic")
                 with code.when(builder.extract_value(exchange, 1)):
-                    yield part
+                    yield owner * pieces + piece
                     builder.atomic_rmw("add", done, LONG(1), "release")
-        builder.call(_waiting(code.module), [done, long((passed + 1) * self._threads)])
-        builder.store(long(passed + 1), self._passed)
+        builder.call(_waiting(code.module), [done, long((passed + pieces) * self._threads)])
+        builder.store(long(passed + pieces), self._passed)
 
 
 def emit_handler(

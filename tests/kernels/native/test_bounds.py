@@ -122,6 +122,8 @@ def test_it_is_right_and_stays_inside_its_buffers(
         "_PRIVATE_BLOCK_ROWS": 12,
         "_SHARED_BLOCK_ROWS": 16,
         "_PANEL_BYTES": 1000,
+        "_PIECE_BYTES": 0,
+        "_PIECE_PANELS": 1,
     }
     for name, limit in limits.items():
         monkeypatch.setattr(division, name, limit)
