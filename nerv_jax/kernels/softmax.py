@@ -52,7 +52,7 @@ def output_cross_entropy(
 
 
 def _loss(layout: str, tuning: Tuning, weight: Array, bias: Array, x: Array, ids: Array) -> Array:
-    """A large loss on a CPU is a loop over rows, whose passes find the logits still in the cache."""
+    """A large loss on a CPU is a loop over rows, which finds the logits still in the cache."""
     rows = next((count for count in _ROWS_A_STEP if len(x) % count == 0), 0)
     if not rows or len(x) * weight.size < _LOOP_WORK or not tuning.expects_native_loop():
         return _fused(layout, tuning, weight, bias, x, ids)

@@ -88,7 +88,8 @@ def _listed(operations: Iterable[Operation]) -> str:
     def label(operation: Operation) -> str:
         if operation.name == "dot_general":
             return "product " + " @ ".join(str(list(value.shape)) for value in operation.inputs)
-        return str(operation.options.get("name") or operation.name)
+        inner = operation.options.get("call_jaxpr")  # of a function with a custom derivative
+        return str(inner.jaxpr.debug_info.func_name if inner else operation.name)
 
     counts = Counter(label(op) for op in operations if op.name not in LAYOUT)
     return ", ".join(name if count == 1 else f"{name} ({count})" for name, count in counts.items())

@@ -157,7 +157,7 @@ def _best_tile(height: int, width: int, depth: int, machine: Machine, left_bytes
         (rows, vectors)
         for rows in range(1, min(height, 12) + 1)
         for vectors in range(1, min(all_vectors, 8) + 1)
-        if rows * vectors + min(rows, vectors) + 1 <= machine.registers
+        if rows * vectors <= machine.registers * 3 // 4  # the others hold the factors
     ]
     rows, vectors = min(shapes, key=total)
     columns = vectors * machine.lanes
