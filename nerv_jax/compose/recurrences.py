@@ -77,7 +77,7 @@ def _run(
     reverse: bool,
     precision: str,
 ) -> Any:
-    if np.ndim(x) != 3 or not len(x):
+    if np.ndim(x) != 3 or np.shape(x)[0] == 0:
         raise DataError(f"x must be [time, batch, dim] with some frames, not {np.shape(x)}.")
     steps, batch, dim = np.shape(x)
     cell = kind(dim, len(given["recurrent_weight"]), reverse=reverse)
@@ -90,7 +90,7 @@ def _run(
             raise DataError(f"state must have the shape {jax.tree.map(np.shape, initial)}.")
         initial = _tupled(state)
     if lengths is None:
-        lengths = np.full(batch, steps)
+        lengths = jnp.full(batch, steps)
     elif (
         not isinstance(lengths, jax.core.Tracer)
         and not 0 <= np.min(np.asarray(lengths)) <= np.max(np.asarray(lengths)) <= steps
@@ -104,9 +104,9 @@ def _run(
 def _scan(
     cell: Any, tuning: Tuning, params: Any, x: Array, state: Any, lengths: Array, resets: Array
 ) -> Any:
-    valid = jnp.arange(len(x))[:, None] < lengths[None]
+    valid = jnp.arange(x.shape[0])[:, None] < lengths[None]
     flags = valid * (SEQ_NORM + SEQ_START * (resets != 0))
-    borders = Borders.from_flags(flags, jnp.ones(len(lengths), bool))[0]
+    borders = Borders.from_flags(flags, jnp.ones(lengths.shape, bool))[0]
     x = zero_padding(valid, x).astype(jnp.result_type(x, jnp.float32))
     context = Context(tuning, borders=borders)
     outputs, state = tuning.compute(lambda: cell.scan(params, [x], state, context))

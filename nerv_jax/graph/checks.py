@@ -70,12 +70,13 @@ def as_chunk(
     by_axis = _flags_by_axis(wiring, schedule, arrays, flags)
     if present is None:
         first = schedule.inputs[0]
-        present = np.ones(arrays[first.port].shape[1 if wiring.axis(first) else 0], bool)
+        slots = arrays[first.port].shape[1 if wiring.axis(first) else 0]
+        present = _filled((slots,), np.True_)
     for axis, marks in by_axis.items():
-        if marks.shape[1] != len(present):
+        if marks.shape[1] != present.shape[0]:
             raise DataError(
                 f"The axis {axis!r} has a batch of {marks.shape[1]}, but other inputs have "
-                f"{len(present)}."
+                f"{present.shape[0]}."
             )
     for end in schedule.inputs:
         own = wiring.axis(end)
@@ -183,8 +184,13 @@ def _flags_by_axis(
         if isinstance(flags, Mapping) and axis not in flags:
             raise DataError(f"There are no flags for the time axis {axis!r}.{nearest(axis, flags)}")
         marks = flags[axis] if isinstance(flags, Mapping) else flags
-        by_axis[axis] = np.full(shape[:2], SEQ_NORM, np.int8) if marks is None else _as_flags(marks)
+        by_axis[axis] = _filled(shape[:2], np.int8(SEQ_NORM)) if marks is None else _as_flags(marks)
     return by_axis
+
+
+def _filled(shape: tuple[int, ...], value: np.generic) -> Any:
+    """On the host, where it can be checked, unless `jax.export` has left a size free."""
+    return (jnp if any(map(jax.export.is_symbolic_dim, shape)) else np).full(shape, value)
 
 
 def _as_flags(marks: Any) -> Any:

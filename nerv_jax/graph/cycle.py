@@ -65,7 +65,7 @@ def run_cycle(
         return State(states, lines), now
 
     each = {name: member.each for name, member in members.items()}
-    frames = (each, borders.valid, jnp.arange(len(borders.valid)))
+    frames = (each, borders.valid, jnp.arange(borders.valid.shape[0]))
     state, outputs = recur(
         step, initial, state, frames, borders, context.tuning, reverse=cycle.reverse
     )
@@ -113,7 +113,7 @@ def _step_layer(
     if not isinstance(layer, SequenceLayer):
         return call_layer(wiring, name, member.params, inputs, state, context, valid)
     # A layer with its own state sees a chunk of one step; the cycle resets and holds that state.
-    context = dataclasses.replace(context, borders=Borders.unbroken(1, len(valid)))
+    context = dataclasses.replace(context, borders=Borders.unbroken(1, valid.shape[0]))
     ports = layer.input_ports()
     inputs = [x if port.kind == "whole" else x[None] for x, port in zip(inputs, ports, strict=True)]
     outputs, state = call_layer(wiring, name, member.params, inputs, state, context, valid[None])

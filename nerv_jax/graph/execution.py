@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, export
 
 from nerv_jax.graph.calls import as_taken, call_layer
 from nerv_jax.graph.connections import End, Feed
@@ -36,11 +36,17 @@ class Carry(NamedTuple):
     lines: dict[str, Array]
 
 
+export.register_namedtuple_serialization(Carry, serialized_name="nerv_jax.Carry")
+
+
 class Chunk(NamedTuple):
-    """One run's data. `present[batch]` marks the slots that hold a sequence, even an empty one."""
+    """One run's data. `present[batch]` marks the slots that hold a sequence, even an empty one.
+
+    A caller who knows an axis's `Borders` may give them in place of its flags.
+    """
 
     inputs: Sequence[Array | None]
-    flags: Mapping[str, Array]
+    flags: Mapping[str, Any]
     present: Array
 
 
@@ -109,7 +115,7 @@ class _Run:
     ) -> None:
         self.wiring, self.params, self.chunk, self.context = wiring, params, chunk, context
         self.before, self.after = before, Carry({}, {}, {})
-        self.batch = len(chunk.present)
+        self.batch = chunk.present.shape[0]
         self.borders: dict[Axis, Borders] = {}
         self.values: dict[End, Array] = {}
         self.delayed: dict[Feed, Array] = {}
@@ -120,7 +126,9 @@ class _Run:
     def take_inputs(self, ends: Sequence[End]) -> None:
         for end in ends:
             axis = self.wiring.axis(end)
-            if axis is not None and axis not in self.borders:
+            if axis is not None and isinstance(self.chunk.flags[axis], Borders):
+                self.borders[axis] = self.chunk.flags[axis]
+            elif axis is not None and axis not in self.borders:
                 was_open = self.before.open.get(axis, jnp.zeros(self.batch, bool))
                 flags = self.chunk.flags[axis]
                 self.borders[axis], self.after.open[axis] = Borders.from_flags(flags, was_open)
@@ -236,7 +244,7 @@ class _Run:
         if self.wiring.port(end).kind == "whole":
             return Whole(value, self.valid(axis))
         if axis is None and (own := self.wiring.axes[end.layer]):
-            return jnp.broadcast_to(value, (len(self.valid(own)), *value.shape))
+            return jnp.broadcast_to(value, (self.valid(own).shape[0], *value.shape))
         return value
 
     def _context(self, name: str) -> Context:

@@ -1,9 +1,10 @@
 """`Model`: a network with its parameters, run on whole sequences."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Layer
 from nerv_jax.layers.losses import Loss, Penalty
 from nerv_jax.params.repo import ParamRepo
+
+if TYPE_CHECKING:
+    from nerv_jax.serve.stream import Stream
 
 
 def maker_of(network: Network, source: End) -> Layer | None:
@@ -102,6 +106,23 @@ class Model:
                 ]
                 answers[index] = own[0] if len(own) == 1 else tuple(own)
         return answers
+
+    def stream(
+        self, batch_size: int | None = None, *, outputs: Sequence[str] | None = None
+    ) -> "Stream":
+        """A `Stream` of one sequence, or of `batch_size` side by side, that takes it in pieces.
+
+        `outputs` are ports to give in place of the predictions.
+        """
+        return import_module("nerv_jax.serve.stream").Stream(self, batch_size, outputs=outputs)
+
+    def compiled(self, build: Callable[..., Any], *arguments: Hashable) -> Any:
+        """`build(self, *arguments)`, made once. For the library's own use; it may change."""
+        made, key = self.__dict__.setdefault("_compiled", {}), (build, *arguments)
+        return made[key] if key in made else made.setdefault(key, build(self, *arguments))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"network": self.network, "params": self.params, "metadata": self.metadata}
 
     @functools.cached_property
     def device_params(self) -> ParamRepo:

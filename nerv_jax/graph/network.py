@@ -144,7 +144,7 @@ class Network:
         if flags is not None or carry is not None:
             needs = checks.whole_sequence_layers(self._wiring, plan)
             checks.check_whole(needs, chunk.flags, continues=carry is not None)
-        _check_carry(carry, len(chunk.present))
+        _check_carry(carry, chunk.present.shape[0])
         own = checks.needed_params(self._wiring, plan.layers, params)
         return self._compiled(plan, tuning, own, chunk, carry, key)
 
@@ -235,8 +235,8 @@ def _check_carry(carry: Any, batch: int) -> None:
     if not isinstance(carry, Carry):
         raise DataError("carry must be what an earlier apply() returned, or None.")
     for leaf in jax.tree.leaves(carry):
-        if len(leaf) != batch:
+        if leaf.shape[0] != batch:
             raise DataError(
-                f"The carry is for a batch of {len(leaf)}, and the inputs are a batch of {batch}. "
-                "Pass carry=None to start afresh."
+                f"The carry is for a batch of {leaf.shape[0]}, and the inputs are a batch of "
+                f"{batch}. Pass carry=None to start afresh."
             )

@@ -51,7 +51,7 @@ class Borders(NamedTuple):
 
 def _held(mark: Array, valid: Array, first: Array) -> Array:
     """`[time + 1, batch]`: `mark` at the last real frame before each step, else `first`."""
-    steps = jnp.arange(1, len(mark) + 1, dtype=jnp.int32)[:, None]
+    steps = jnp.arange(1, mark.shape[0] + 1, dtype=jnp.int32)[:, None]
     coded = jnp.where(valid, 2 * steps + mark, 0)
     return lax.cummax(jnp.concatenate([first[None].astype(jnp.int32), coded])) % 2 == 1
 
@@ -77,7 +77,8 @@ def fill_padding(valid: Array, values: Array) -> Array:
         first = jnp.argmax(marks.any(axis=tuple(range(1, marks.ndim))))
         marks, frames = marks[first], frames[first]
     # A sum, since the batch may be divided among devices, where it cannot be indexed.
-    real = zero_padding(jnp.arange(len(marks)) == jnp.argmax(marks), frames).sum(0, values.dtype)
+    is_first = jnp.arange(marks.shape[0]) == jnp.argmax(marks)
+    real = zero_padding(is_first, frames).sum(0, values.dtype)
     return jnp.where(_widened(valid, values), values, lax.stop_gradient(real)[(None,) * valid.ndim])
 
 

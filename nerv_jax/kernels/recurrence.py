@@ -45,9 +45,10 @@ def linear_recurrence(
 ) -> tuple[Array, Array]:
     """`h[t] = decay[t] * h[t-1] + term[t]` from `state[batch, dim]`, by a parallel scan.
 
-    Errors that must be clipped to ±`limit` at each step take a scan in order.
+    Errors that must be clipped to ±`limit` at each step take a scan in order, as does a length
+    that `jax.export` has left free.
     """
-    if tuning.reference or limit:
+    if tuning.reference or limit or jax.export.is_symbolic_dim(decay.shape[0]):
         return recur(
             lambda h, x: (x[0] * clip_errors(h, limit) + x[1],) * 2,
             jnp.zeros_like(state),

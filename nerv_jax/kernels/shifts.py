@@ -21,7 +21,7 @@ def delay(values: Array, history: Array, initial: Array, borders: Borders) -> tu
     rank = jnp.concatenate([rank, rank[-1:] + 1 + jnp.arange(steps)[:, None]])
     first = jnp.concatenate([first, jnp.repeat(first[-1:], steps, axis=0)])
     read = select(rank - steps >= first, _take(line, rank), initial[None])
-    return read[: len(values)], read[len(values) :].swapaxes(0, 1)
+    return read[: values.shape[0]], read[values.shape[0] :].swapaxes(0, 1)
 
 
 def neighbours(values: Array, borders: Borders, offsets: tuple[int, ...]) -> tuple[Array, Array]:

@@ -34,6 +34,10 @@ def output_cross_entropy(
     """
     rows, targets = x.reshape(-1, x.shape[-1]), ids.reshape(-1)
     loss = functools.partial(_loss, "vd" if transposed else "dv", tuning, weight, bias)
+    if jax.export.is_symbolic_dim(rows.shape[0]):  # blocks need a known size
+        return cross_entropy(
+            rows @ (weight.T if transposed else weight) + bias[None], targets
+        ).reshape(ids.shape)
     logits = len(rows) * len(bias)
     if logits <= tuning.logit_limit():
         return loss(rows, targets).reshape(ids.shape)

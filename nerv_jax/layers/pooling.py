@@ -39,5 +39,5 @@ class Pool(Layer):
         elif self.mode == "first":
             steps = valid.argmax(axis=0)[:, None]
         else:
-            steps = len(valid) - 1 - valid[::-1].argmax(axis=0)[:, None]
+            steps = valid.shape[0] - 1 - valid[::-1].argmax(axis=0)[:, None]
         return zero_padding(valid.any(axis=0), jnp.take_along_axis(values, steps[None], axis=0)[0])

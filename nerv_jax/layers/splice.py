@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from jax import Array
 
 from nerv_jax.errors import UsageError
 from nerv_jax.kernels.shifts import neighbours
@@ -10,13 +12,37 @@ from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
 
 
+@dataclass(frozen=True)
+class WindowLayer(SequenceLayer):
+    """A function of the frames at `t + offset`. It streams, since its view ahead is bounded."""
+
+    finite: ClassVar[bool] = True
+    if TYPE_CHECKING:
+
+        @property
+        def offsets(self) -> Sequence[int]: ...
+
+    @property
+    def reads_future(self) -> bool:
+        return True
+
+    def join(self, params: Params, frames: Array, beyond: Array) -> Array:
+        """The output from the two results of `neighbours`; by default the frames side by side."""
+        return frames.reshape(*frames.shape[:2], -1)
+
+    def scan(
+        self, params: Params, inputs: Sequence[Any], state: Any, context: Context
+    ) -> tuple[Outputs, Any]:
+        return self.join(params, *neighbours(inputs[0], context.frames, tuple(self.offsets))), None
+
+
 @register("Splice")
 @dataclass(frozen=True)
-class Splice(SequenceLayer):
+class Splice(WindowLayer):
     """The frames at `t + offset` side by side: `[time, batch, dim]` to `[..., len(offsets) dim]`.
 
     The first and last frames of a sequence stand for those beyond them, so sequences must come
-    whole. This is Kaldi's `<Splice>` and TNet's `<expand>`.
+    whole, or through `Model.stream`. This is Kaldi's `<Splice>` and TNet's `<expand>`.
 
     >>> Splice(40, range(-5, 6)).output_ports()[0].width
     440
@@ -24,7 +50,6 @@ class Splice(SequenceLayer):
 
     dim: int
     offsets: Sequence[int]
-    finite: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         offsets = list(self.offsets) if hasattr(self.offsets, "__iter__") else []
@@ -35,18 +60,8 @@ class Splice(SequenceLayer):
         object.__setattr__(self, "offsets", tuple(map(int, offsets)))
         super().__post_init__()
 
-    @property
-    def reads_future(self) -> bool:
-        return True
-
     def input_ports(self) -> Sequence[Port]:
         return [Port("input", self.dim)]
 
     def output_ports(self) -> Sequence[Port]:
         return [Port("output", self.dim * len(self.offsets))]
-
-    def scan(
-        self, params: Params, inputs: Sequence[Any], state: Any, context: Context
-    ) -> tuple[Outputs, Any]:
-        frames, _ = neighbours(inputs[0], context.frames, tuple(self.offsets))
-        return frames.reshape(*frames.shape[:2], -1), None

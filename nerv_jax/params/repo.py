@@ -1,6 +1,7 @@
 """`ParamRepo`: an immutable mapping from id to array, and a pytree."""
 
 import copy
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
@@ -202,6 +203,19 @@ class ParamRepo(Mapping[str, Any]):
     def _require(self, ids: Iterable[str]) -> None:
         for id in ids:
             self[id]
+
+
+def _stored_structure(data: bytes) -> _Structure:
+    ids = tuple(json.loads(data))
+    return _Structure(ids, _Notes(ids, {}))
+
+
+jax.export.register_pytree_node_serialization(
+    ParamRepo,
+    serialized_name="nerv_jax.ParamRepo",
+    serialize_auxdata=lambda structure: json.dumps(structure.ids).encode(),
+    deserialize_auxdata=_stored_structure,
+)
 
 
 def adopt(arrays: Mapping[str, np.ndarray], metadata: Metadata | None = None) -> ParamRepo:

@@ -109,7 +109,7 @@ class PaddleInnerSequence(Layer):
         first = next(iter(rows.values()), None)
         if first is None or first.ndim == 2:
             return one_step(rows, 0)
-        outputs = jax.vmap(one_step)(rows, jnp.arange(len(first)))
+        outputs = jax.vmap(one_step)(rows, jnp.arange(first.shape[0]))
         return outputs.sum(axis=0) if self.joins else outputs
 
     def _run(self, params: Params, given: list[Any], context: Context) -> Array:

@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from nerv_jax.errors import check_choice
 from nerv_jax.kernels.borders import select, zero_padding
-from nerv_jax.kernels.shifts import neighbours
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port, SequenceLayer, Whole
 from nerv_jax.layers.registry import register
+from nerv_jax.layers.splice import WindowLayer
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _window_of(valid: Array, spans: Whole) -> Array:
     """`[time, batch]`: the window of each real frame; for padding, one past the last."""
     ends = lax.cummax(zero_padding(spans.valid, spans.values[..., 1]))
     search = jax.vmap(lambda a, b: jnp.searchsorted(a, b, side="right"), in_axes=1, out_axes=1)
-    return jnp.where(valid, search(ends, ranks(valid).astype(ends.dtype)), len(ends))
+    return jnp.where(valid, search(ends, ranks(valid).astype(ends.dtype)), ends.shape[0])
 
 
 def _by_window(reduce: Any, values: Array, window: Array, count: int) -> Array:
@@ -63,7 +63,7 @@ def spoiled(spans: Array) -> Array:
 
 @register("PaddleContext")
 @dataclass(frozen=True)
-class PaddleContext(WholeSequenceLayer):
+class PaddleContext(WindowLayer):
     """Frames `t + start`, ... `length` of them, joined. Outside a sequence: zeros or `padding`."""
 
     dim: int
@@ -81,9 +81,11 @@ class PaddleContext(WholeSequenceLayer):
         rows = max(0, -self.start) + max(0, self.start + self.length - 1)
         return {"padding": Param((rows, self.dim))} if self.learned_padding else {}
 
-    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
-        offsets = tuple(range(self.start, self.start + self.length))
-        frames, beyond = neighbours(inputs[0], context.frames, offsets)
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(range(self.start, self.start + self.length))
+
+    def join(self, params: Params, frames: Array, beyond: Array) -> Array:
         padding: Any = 0
         if self.learned_padding:
             rows = max(0, -self.start) + beyond - (beyond > 0)
@@ -152,16 +154,16 @@ class PaddleWindowPool(WholeSequenceLayer):
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         (values, valid), spans = inputs
-        window, count = _window_of(valid, Whole(spans, context.frames.valid)), len(spans)
+        window, count = _window_of(valid, Whole(spans, context.frames.valid)), spans.shape[0]
         if self.mode in ("sum", "mean", "root"):
             power = {"sum": 0, "root": 0.5, "mean": 1}[self.mode]
             lengths = jnp.maximum(spans[..., 1:] - spans[..., :1], 1)
             pooled = _by_window(jax.ops.segment_sum, values, window, count) / lengths**power
             return pooled + spoiled(spans)
-        steps = jnp.broadcast_to(jnp.arange(len(values))[:, None, None], values.shape)
+        steps = jnp.broadcast_to(jnp.arange(values.shape[0])[:, None, None], values.shape)
         if self.mode == "max":  # the first of tied steps gets the gradient
             top = _by_window(jax.ops.segment_max, lax.stop_gradient(values), window, count)
-            steps = jnp.where(values < _at(top, window), len(values), steps)
+            steps = jnp.where(values < _at(top, window), values.shape[0], steps)
         pick = jax.ops.segment_max if self.mode == "last" else jax.ops.segment_min
         return _at(values, _by_window(pick, steps, window, count)) + spoiled(spans)
 
@@ -205,7 +207,7 @@ class PaddleSequenceSoftmax(WholeSequenceLayer):
         scores, valid = inputs[0], context.frames.valid
         if not self.nested:
             return jax.nn.softmax(select(valid, scores, jnp.finfo(scores.dtype).min), axis=0)
-        window, count = _window_of(valid, inputs[1]), len(inputs[1].valid)
+        window, count = _window_of(valid, inputs[1]), inputs[1].valid.shape[0]
         top = _by_window(jax.ops.segment_max, lax.stop_gradient(scores), window, count)
         weights = jnp.exp(zero_padding(valid, scores - _at(top, window)))
         totals = _at(_by_window(jax.ops.segment_sum, weights, window, count), window)

@@ -1,0 +1,1 @@
+"""Streams, and export to other runtimes."""

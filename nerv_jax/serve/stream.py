@@ -1,0 +1,133 @@
+"""`Stream`: a model that takes its sequences a few frames at a time."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nerv_jax.errors import DataError, check_count, check_kind, listing
+from nerv_jax.graph.model import Model
+from nerv_jax.serve import frames
+from nerv_jax.serve.programs import Programs, piece_size
+
+
+class Stream:
+    """What `Model.stream` gives. Its pieces, with `flush()`, equal the whole sequence's result.
+
+    One stream belongs to one thread at a time. Separate streams may run side by side.
+
+    >>> import jax, nerv_jax as nj
+    >>> net = nj.sequential(context=nj.layers.Splice(3, [-1, 0, 1]), gru=nj.layers.GRU(9, 2))
+    >>> stream = nj.Model(net, net.init(jax.random.key(0))).stream()
+    >>> stream(np.ones((4, 3))).shape, stream.flush().shape
+    ((3, 2), (1, 2))
+    """
+
+    def __init__(
+        self, model: Model, batch_size: int | None = None, *, outputs: Sequence[str] | None = None
+    ) -> None:
+        check_kind("model", model, Model, "a Model")
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
+        ports = None if outputs is None else (outputs,) if isinstance(outputs, str) else (*outputs,)
+        batch = int(batch_size or 1)
+        self._programs: Programs = model.compiled(Programs, ports, batch)
+        self._rows = () if batch_size is None else (batch,)
+        self._state: list[Any] = self._programs.first_state()
+        self._ready = np.zeros(batch, np.int32)
+
+    def __call__(self, *inputs: Any, lengths: Any = None) -> Any:
+        """Take any number of frames, and give those that are ready: an array an output.
+
+        Args:
+            inputs: `[frames, dim]` or ids `[frames]` a port, and with a batch size
+                `[frames, batch, ...]`. A per-sequence input comes with every piece.
+            lengths: `[batch]`, how many of the frames are real in each row. 0 pauses a row.
+        """
+        programs = self._programs
+        arrays, steps, counts = frames.checked(programs.pieces.inputs, inputs, lengths, self._rows)
+        state, parts, done = self._state, [], 0
+        while done < steps:
+            size = piece_size(steps - done)
+            piece = [
+                frames.padded(x[done : done + size], size) if given.axis else x
+                for given, x in zip(programs.pieces.inputs, arrays, strict=True)
+            ]
+            outputs, ready, state = programs.advance(state, piece, (counts - done).clip(0, size))
+            parts.append((outputs, ready))
+            done += size
+        return self._finish(parts, state)
+
+    def flush(self, rows: Any = None) -> Any:
+        """End the sequence, or those of `rows`, and give the frames that waited for look-ahead.
+
+        The next frame of such a row starts a new sequence.
+        """
+        programs, ending = self._programs, frames.chosen_rows(rows, self._programs.batch)
+        if not self.look_ahead:
+            return self._finish([], self._without(ending))
+        blank, none = programs.blank(self.look_ahead), np.zeros(programs.batch, np.int32)
+        outputs, ready, state = programs.advance(self._state, blank, none, ending)
+        return self._finish([(outputs, ready)], state)
+
+    def reset(self, rows: Any = None) -> None:
+        """Drop the sequence, or those of `rows`, with any frames that wait."""
+        self._state = self._without(frames.chosen_rows(rows, self._programs.batch))
+
+    def copy(self) -> "Stream":
+        """A stream that goes on from here by itself."""
+        return copy.copy(self)  # no array of a state is ever written to
+
+    def __deepcopy__(self, memo: Any) -> "Stream":
+        return self.copy()
+
+    @property
+    def look_ahead(self) -> int:
+        """How many frames the outputs are behind the inputs until `flush()`."""
+        return self._programs.pieces.look_ahead
+
+    @property
+    def ready(self) -> np.ndarray:
+        """`[batch]`: how many frames of the last result are real in each row. The rest are 0."""
+        return self._ready.copy()
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of the state: arrays `[batch, ...]` by name, which may also be assigned.
+
+        All zeros start a sequence. The names are those of `export(..., streaming=True)`.
+        """
+        return dict(zip(self._programs.state_kinds, map(np.array, self._state), strict=True))
+
+    @state.setter
+    def state(self, arrays: Mapping[str, Any]) -> None:
+        check_kind("state", arrays, Mapping, "the arrays by name that stream.state gave")
+        kinds, repair = self._programs.state_kinds, "Use the state of a stream of this network."
+        if set(arrays) != set(kinds):
+            raise DataError(f"The state has {listing(arrays)}, not {listing(kinds)}. {repair}")
+        given = {name: np.asarray(arrays[name]) for name in kinds}
+        for name, kind in kinds.items():
+            x = given[name]
+            if x.shape != kind.shape or not np.can_cast(x.dtype, kind.dtype, "same_kind"):
+                raise DataError(
+                    f"{name!r} is {x.dtype}{list(x.shape)}, but this stream needs "
+                    f"{kind.dtype}{list(kind.shape)}, with the batch first. {repair}"
+                )
+        self._state = [given[name].astype(kind.dtype, order="C") for name, kind in kinds.items()]
+
+    def __repr__(self) -> str:
+        batch = self._rows[0] if self._rows else None
+        return f"Stream(batch_size={batch}, look_ahead={self.look_ahead})"
+
+    def _without(self, rows: np.ndarray) -> list[np.ndarray]:
+        state = list(map(np.array, self._state))
+        for array in state:
+            array[rows] = 0
+        return state
+
+    def _finish(self, parts: list[frames.Part], state: list[Any]) -> Any:
+        outputs, ready = frames.joined(parts, self._programs.output_kinds)
+        self._state, self._ready = state, ready
+        outputs = outputs if self._rows else [y[:, 0] for y in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
