@@ -170,7 +170,8 @@ def _vmap(data: Any, arrays: Sequence[Any], axes: Sequence[int | None], *, loop:
     return loop.over(wide)(*constants, *states, *frames), where
 
 
-def _prune(wanted: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune(wanted: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # JAX 0.12 passes the live references ahead of it, and a loop has none
     if not any(wanted):
         return [False] * len(equation.invars), None
     loop = equation.params["loop"]
