@@ -4,6 +4,7 @@ The contenders of a row take turns in one process; a time is the median of their
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -22,8 +23,12 @@ LAYERS = [
     (672, 20, 35), (512, 64, 64), (24, 4, 300), (100, 3, 100), (650, 1, 50),
 ]  # fmt: skip
 CELL_SHAPES = [(64, 16, 200), (96, 8, 200), (128, 32, 100)]
-# Blocks, the widths of each, and frames.
-BLOCK_ARRAYS = [(24, (16, 32, 8), 1024), (24, (64, 256, 32), 1024), (24, (128, 512, 64), 4096)]
+BLOCKS = 24
+# The first layer of a block, the widths of the block, and the steps and batch.
+BLOCK_ARRAYS = [
+    ("Affine", (16, 32, 8), (16, 1)), ("Affine", (31, 256, 40), (1024, 1)),
+    ("Affine", (128, 512, 64), (1024, 1)), ("GRU", (16, 32, 16), (50, 16)),
+]  # fmt: skip
 TURN_SECONDS = 0.08
 
 
@@ -131,25 +136,25 @@ def cells(turns: int) -> None:
 
 
 def blocks(turns: int) -> None:
-    names = "ours, ms", "block by block, ms", "ratio"
-    row("blocks", "widths", "frames", "pass", *names, heading=True)
-    for count, (dim_in, hidden, dim_out), frames in BLOCK_ARRAYS:
-        first, second = nj.layers.Affine(dim_in, hidden), nj.layers.Affine(hidden, dim_out)
-        block = nj.sequential(first=first, squash=nj.layers.Sigmoid(), second=second)
-        network = nj.sequential(array=nj.BlockArray([block] * count))
-        given = network.init(jax.random.key(0)), drawn(frames, 1, count * dim_in)
-        forward, backward = {}, {}
-        for name, reference in (("ours", False), ("plain", True)):
+    """Against blocks whose layers have different names, which makes them unequal."""
+    names = "forward, ms", "ratio", "with gradients, ms", "ratio", "compile, s", "ratio"
+    row("block", "frames", *names, heading=True)
+    for kind, (dim_in, hidden, dim_out), frames in BLOCK_ARRAYS:
+        first, last = getattr(nj.layers, kind)(dim_in, hidden), nj.layers.Affine(hidden, dim_out)
+        forward, both, seconds = {}, {}, {}
+        for name, numbers in (("ours", [0] * BLOCKS), ("apart", range(BLOCKS))):
+            parts = ({f"a{n}": first, "b": nj.layers.Sigmoid(), "c": last} for n in numbers)
+            network = nj.sequential(array=nj.BlockArray([nj.sequential(**own) for own in parts]))
+            given = network.init(jax.random.key(0)), drawn(*frames, BLOCKS * dim_in)
 
-            def outputs(params: Any, x: Any, own: Any = network, plain: bool = reference) -> Any:
-                return own.apply(params, [x], reference=plain)[0][0]
+            def outputs(params: Any, x: Any, network: Any = network) -> Any:
+                return network.apply(params, [x])[0][0]
 
-            forward[name] = jax.tree_util.Partial(jax.jit(outputs), *given)
-            backward[name] = compiled(outputs, *given)[0]
-        for name, runs in (("forward", forward), ("both", backward)):
-            ms = race(runs, turns)
-            widths = f"{dim_in}-{hidden}-{dim_out}"
-            row(count, widths, frames, name, ms["ours"], ms["plain"], ms["plain"] / ms["ours"])
+            forward[name] = functools.partial(jax.jit(outputs), *given)
+            both[name], seconds[name] = compiled(outputs, *given)
+        figures = (race(forward, turns), race(both, turns), seconds)
+        pairs = (x for own in figures for x in (own["ours"], own["apart"] / own["ours"]))
+        row(f"{kind} {dim_in}-{hidden}-{dim_out}", f"{frames[0]} × {frames[1]}", *pairs)
 
 
 def row(*cells: object, heading: bool = False) -> None:

@@ -1,6 +1,5 @@
-"""Block arrays, `forward` beside Kaldi's `nnet-forward`, and loading large text models.
+"""`forward` beside Kaldi's `nnet-forward`, and loading large text models.
 
-    python benchmarks/speech.py blocks
     python benchmarks/speech.py forward [--minutes 6 60] [--programs nerv-jax nnet-forward]
     python benchmarks/speech.py load
 
@@ -34,54 +33,6 @@ def initialised(network):
     import jax
 
     return nj.Model(network, network.init(jax.random.key(0)))
-
-
-def blocks(options):
-    import jax
-
-    print("24 blocks                 pass      compile: loop, vmap (s)   run: loop, vmap (ms)")
-    gru = nj.sequential(gru=nj.layers.GRU(16, 32), out=nj.layers.Affine(32, 16))
-    for name, block, shape in (
-        ("16-64-16, 16 frames", mlp([16, 64, 16], nj.layers.Sigmoid()), (1, 16, 16)),
-        ("16-64-16, 256 frames", mlp([16, 64, 16], nj.layers.Sigmoid()), (16, 16, 16)),
-        ("31-256-40, 1024 frames", mlp([31, 256, 40], nj.layers.Softmax()), (1024, 1, 31)),
-        ("GRU 16-32-16, 50 x 16", gru, (50, 16, 16)),
-    ):
-        x = jax.random.normal(jax.random.key(1), (*shape[:2], 24 * shape[2]))
-        # Blocks whose layers have different names are unequal, and so run one by one.
-        renamed = [{f"{n}_{k}": layer for n, layer in block.layers.items()} for k in range(24)]
-        arrays = [[nj.sequential(**layers) for layers in renamed], [block] * 24]
-        for kind in options.passes:
-            built = [compiled(nj.BlockArray(array), x, kind) for array in arrays]
-            runs = [[], []]
-            for _ in range(options.repeats):
-                for times, (function, _) in zip(runs, built, strict=True):
-                    started = time.perf_counter()
-                    jax.block_until_ready(function())
-                    times.append(1000 * (time.perf_counter() - started))
-            print(
-                f"{name:<26}{kind:<10}{built[0][1]:>13.2f} {built[1][1]:>5.2f}"
-                f"{np.median(runs[0]):>17.2f} {np.median(runs[1]):>6.2f}"
-            )
-
-
-def compiled(array, x, kind):
-    """A call without arguments, and the seconds that it took to trace and compile."""
-    import jax
-
-    network, rng = nj.sequential(array=array), np.random.default_rng(0)
-    shapes = network.param_shapes.items()
-    params = jax.device_put(
-        {id: rng.standard_normal(shape, np.float32) / 8 for id, shape in shapes}
-    )
-
-    def outputs(params, x):
-        return network.apply(params, [x])[0][0]
-
-    function = outputs if kind == "forward" else jax.grad(lambda p, x: (outputs(p, x) ** 2).sum())
-    started = time.perf_counter()
-    ready = jax.jit(function).lower(params, x).compile()
-    return lambda: ready(params, x), time.perf_counter() - started
 
 
 def write_system(folder, minutes):
@@ -152,12 +103,10 @@ def load(options):
 
 
 if __name__ == "__main__":
-    parts = {"blocks": blocks, "forward": forward, "load": load}
+    parts = {"forward": forward, "load": load}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
     parser.add_argument("--minutes", type=float, nargs="+", default=[6, 60])
     parser.add_argument("--programs", nargs="+", default=["nerv-jax", "nnet-forward"])
-    parser.add_argument("--passes", nargs="+", default=["forward", "gradient"])
-    parser.add_argument("--repeats", type=int, default=30)
     arguments = parser.parse_args()
     parts[arguments.part](arguments)

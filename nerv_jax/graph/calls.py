@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from nerv_jax.errors import DataError, WiringError
 from nerv_jax.graph.connections import End
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.borders import fill_padding, zero_padding
+from nerv_jax.kernels.borders import fill_padding, select, zero_padding
 from nerv_jax.layers.base import Context, Params, Whole
 
 
@@ -26,7 +26,11 @@ def call_layer(
     layer = wiring.layers[name]
     inputs = as_taken(wiring, name, inputs, valid.ndim)
     if not layer.finite:
-        inputs = [x if isinstance(x, Whole) else fill_padding(valid, x) for x in inputs]
+        # In a cycle, reading another row would rule out the native loop. If the rows share
+        # nothing that has a gradient, stopping the errors of padding is enough.
+        shares = params or state is not None or any(isinstance(x, Whole) for x in inputs)
+        guard = fill_padding if shares or valid.ndim > 1 else _stop_padding
+        inputs = [x if isinstance(x, Whole) else guard(valid, x) for x in inputs]
     try:
         outputs, state = layer.run(params, inputs, state, context)
     except WiringError as error:
@@ -37,6 +41,10 @@ def call_layer(
         raise
     _check_outputs(wiring, name, outputs, valid.shape)
     return (outputs if layer.finite else [zero_padding(valid, y) for y in outputs]), state
+
+
+def _stop_padding(valid: Array, values: Array) -> Array:
+    return select(valid, values, lax.stop_gradient(values))
 
 
 def as_taken(wiring: Wiring, name: str, inputs: Sequence[Any], rank: int) -> list[Any]:

@@ -134,7 +134,7 @@ class Network:
                 frame is real. Outputs are zero on padding.
             key: turns dropout on.
             outputs: ports to return in place of `<output>`. Only what they need is run.
-            reference: use the plain interpreter, which also supports `jax.jvp`.
+            reference: use the plain step-by-step interpreter.
             precision: of matrix products, "float32" or "bfloat16".
         """
         tuning = Tuning(reference=reference, precision=precision)

@@ -11,7 +11,7 @@ import nerv_jax as nj
 from nerv_jax.errors import UsageError
 from nerv_jax.kernels.compiler import choice
 from nerv_jax.kernels.recurrence import clip_errors
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, random_params
 
 XS = normal(0, 6, 4, 8)
 
@@ -105,3 +105,21 @@ def test_describe_covers_a_wired_cycle():
     assert lines[0].startswith("1. forward scan: mix")
     assert "   hoisted, as it needs no state: product [20, 8] @ [8, 8]" in lines
     assert any(line.startswith("   backward loop: native") for line in lines)
+
+
+def test_a_function_in_a_wired_cycle_is_native_and_adds_no_nan_on_padding():
+    logarithm = nj.layers.Lambda(lambda x, h: jnp.tanh(jnp.log(x * x) + h), (8, 8), 8)
+    wires = [("<input>", "f[1]"), ("f", "mix", 1), ("mix", "f[2]"), ("f", "<output>")]
+    network = nj.Network({"f": logarithm, "mix": nj.layers.Affine(8, 8)}, wires)
+    flags = np.full(XS.shape[:2], nj.SEQ_NORM)
+    flags[3:, 1] = 0
+
+    def gradients(xs, flags):
+        def total(params, xs):
+            return network.apply(params, [xs], flags=flags)[0][0][:, 1].sum()
+
+        return jax.grad(total, (0, 1))(random_params(network), xs)
+
+    (for_params, for_xs), unpadded = gradients(XS, flags), gradients(XS[:3], None)
+    assert_close((for_params, for_xs[:3]), unpadded)
+    assert not for_xs[3:].any() and native_loops(gradients, XS, flags) == 2
