@@ -51,6 +51,9 @@ def test_a_corpus_is_cached_until_its_file_changes(tmp_path):
         ("      5 the\n     13 7\n", "word", ["the", "7"]),
         ('word,count\nthe,5\n",",3\n1,000,2\n<s>\n', "word", ["the", ",", "1,000", "<s>"]),
         ("the;5\n;;3\n", "word", ["the", ";"]),
+        ('"word","count"\n"the","5"\n,\n"a","3"\n', "word", ["the", "a"]),
+        ("word, n, rank\nthe, 5, 1\ncat, 3, 2\n", "word", ["the", "cat"]),
+        ("the,5,1\ncat,3,\n", "word", ["the", "cat"]),
         ("5,the\n3,cat\n", "word", ["the", "cat"]),
         ("word\tcount\n7\t5\nthe\t0.5\n", "word", ["7", "the"]),
         ("the\n1,000\ncat noun\n", "word", ["the", "1,000", "cat"]),
@@ -70,3 +73,9 @@ def test_words_in_a_list_of_characters_are_named(tmp_path):
     (tmp_path / "v.txt").write_text("a\nthe\n")
     with pytest.warns(nj.errors.NervWarning, match="'the' is not one character"):
         nj.Vocabulary.load(tmp_path / "v.txt", "char")
+
+
+def test_a_line_that_does_not_fit_its_table_is_named(tmp_path):
+    (tmp_path / "v.csv").write_text("the,5\n\ncat,n/a\na,1\n")
+    with pytest.raises(FormatError, match=r"v\.csv: .*line 3 is 'cat,n/a'"):
+        nj.Vocabulary.load(tmp_path / "v.csv")
