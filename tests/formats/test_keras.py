@@ -88,6 +88,24 @@ def test_what_the_config_says_is_heeded(keras):
         nj.import_weights(nj.sequential(lstm=layers.LSTM(3, 2)), model)
 
 
+@pytest.mark.slow
+def test_a_subclassed_model_with_a_cell(keras):
+    class Tagger(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.words = keras.layers.Embedding(7, 3)
+            self.rnn = keras.layers.RNN(keras.layers.LSTMCell(2), return_sequences=True)
+            self.head = keras.layers.Dense(4, name="tags")
+
+        def call(self, tokens):
+            return self.head(self.rnn(self.words(tokens)))
+
+    model = Tagger()
+    expected = np.asarray(model(TOKENS))
+    network = nj.sequential(a=layers.Embedding(7, 3), b=layers.LSTM(3, 2), c=layers.Affine(2, 4))
+    assert_close(run(network, nj.import_weights(network, model, strict=True)[0], TOKENS), expected)
+
+
 def keras2_file(path):
     with h5py.File(path, "w") as file:
         file.attrs["layer_names"] = np.array([b"gru_7", b"gru_2"])

@@ -86,6 +86,8 @@ def _place(
     """A group's layer names, the class that its path shows, its config and its order."""
     names, order, kind, steps = [], [], "", re.split(r"[/\\]", group)
     for depth, step in enumerate(steps):
+        own = root.get("/".join([*steps[: depth + 1], "vars"]))
+        noted = step if own is None else str(own.attrs.get("name", step))
         if depth and steps[depth - 1] in _CONTAINERS:
             kind = re.sub(r"_[0-9]+$|_", "", step)
             number = int(found[1]) if (found := re.search(r"_([0-9]+)$", step)) else 0
@@ -95,8 +97,6 @@ def _place(
                 if child.get("class_name", "").lower().replace("_", "") == kind
             ]
             place, layer = alike[number] if number < len(alike) else (number, {})
-            own = root.get("/".join([*steps[: depth + 1], "vars"]))
-            noted = step if own is None else own.attrs.get("name", step)
             names.append(str(layer.get("config", {}).get("name", noted)))
             order.append(place)
         elif step in ("forward_layer", "backward_layer"):
@@ -108,7 +108,8 @@ def _place(
             kind = layer.get("class_name", "").lower()
         elif step not in _CONTAINERS:  # an attribute of a subclassed model
             names.append(step)
-            kind, layer = "", {}
+            kind = re.sub(r"_[0-9]+$|_", "", noted)  # a layer is named for its class by default
+            kind, layer = kind if kind in (*_SLOTS, "timedistributed") else "", {}
     return names, kind, layer, order
 
 

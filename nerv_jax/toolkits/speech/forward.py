@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.errors import DataError, NervWarning, UsageError, check_count
-from nerv_jax.files.paths import PathLike
+from nerv_jax.files.paths import PathLike, existing, os_errors
 from nerv_jax.graph.model import Model
 from nerv_jax.layers import Softmax
 from nerv_jax.progress import progress_bar
@@ -16,6 +16,7 @@ from nerv_jax.toolkits.speech import models, streaming
 from nerv_jax.toolkits.speech.features import locations, reading, streams
 from nerv_jax.toolkits.speech.features.streams import Location, Utterance
 from nerv_jax.toolkits.speech.features.writing import write_utterances
+from nerv_jax.toolkits.speech.kaldi import items
 from nerv_jax.toolkits.speech.layers.tnet import BlockSoftmax
 
 _FLOOR = 1e-20
@@ -142,4 +143,7 @@ def _log_priors(source: Any, classes: int | None, floor: float) -> np.ndarray:
 def _read_counts(path: PathLike) -> np.ndarray:
     streams.refuse_plain_command(path)
     location = Location.of_argument(path)
+    if location.offset is None and location.range is None:
+        with os_errors(path, "read"), existing(path).open("rb") as file:
+            return items.array(items.scanner_of(file, path), "the counts")
     return locations.cut(locations.read_whole(location, "the counts"), location.range, str(path))

@@ -197,3 +197,11 @@ def test_a_label_map_may_be_a_symbol_table():
     assert dict(nj.read_labels(mlf, file("map", "a 1\nb 0\n")))["u"].tolist() == [1, 0]
     with pytest.raises(FormatError, match="not the classes 0 to 1"):
         dict(nj.read_labels(mlf, file("map", "a 50\nb 30\n")))
+
+
+def test_fine_tuning_takes_typed_pipes(cli):
+    file("m.nnet", RELU.replace("<ReLU>", "<Softmax>"))
+    data = ["--train", "ark:cat f.ark |", "--labels", "ark:echo a 0 1 0 1 0 1 |"]
+    done = cli("train", "--model", "m.nnet", *data, "--epochs", 1, "--out", "tuned.nnet")
+    assert done.status == 0, done.err
+    assert nj.load_params("tuned.nnet") != nj.load_params("m.nnet")

@@ -205,7 +205,9 @@ def _records(lines: Iterable[str], name: str, classes: Mapping[str, int]) -> Ite
         place = f"{name}, line {number}"
         if record is None:
             if not re.fullmatch(r'"[^"]+"', line):
-                raise FormatError(f'{place}: expected a name such as "*/utt1.lab", found {line!r}.')
+                raise FormatError(
+                    f'{place}: expected a name such as "*/utt1.lab", found {line!r:.80}.'
+                )
             record = _Record(number, line[1:-1].replace("\\", "/"), [])
         elif line == ".":
             yield record
@@ -213,7 +215,7 @@ def _records(lines: Iterable[str], name: str, classes: Mapping[str, int]) -> Ite
         elif not (found := _SEGMENT.match(line)) or int(found[1]) > int(found[2]):
             raise FormatError(
                 f"{place}: expected 'start end label', with times in order, or the '.' that ends "
-                f"a record; found {line!r}."
+                f"a record; found {line!r:.80}."
             )
         elif (label := found[3]) not in classes:
             raise FormatError(
