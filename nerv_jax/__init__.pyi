@@ -52,6 +52,7 @@ from .serve.stream import Stream as Stream
 from .toolkits.nerv.batches import nerv_chunks as nerv_chunks
 from .toolkits.nerv.network import nerv_network as nerv_network
 from .toolkits.paddle.formats import paddle_model as paddle_model
+from .toolkits.paddle.generation import paddle_generate as paddle_generate
 from .toolkits.speech.features import read_features as read_features
 from .toolkits.speech.features import read_labels as read_labels
 from .toolkits.speech.features import write_features as write_features

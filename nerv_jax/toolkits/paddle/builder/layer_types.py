@@ -206,7 +206,7 @@ class Chain:
         return self._add("cosine", cosine, *self._ports())
 
     def _maxid(self) -> str:
-        if self._config.beam_size > 1:
+        if self._config.beam_size > 1 and self._name not in self._survey.choices.values():
             raise ConfigError("maxid with a beam_size is not supported.")
         return self._add("maxid", frames.PaddleMaxId(self._width(0)), *self._ports())
 
@@ -265,6 +265,14 @@ class Chain:
         ports, ids = self._ports(), {"weight": self._weight(0)}
         crf = costs.PaddleCRF(self._width(0), self._config.coeff, len(ports) > 2, ids=ids)
         return self._add("crf", crf, *ports)
+
+    def _ctc(self) -> str:
+        ctc = costs.PaddleCTC(self._width(0), self._width(0) - 1, True, self._config.norm_by_times)
+        return self._add("ctc", ctc, *self._ports())
+
+    def _warp_ctc(self) -> str:
+        ctc = costs.PaddleCTC(self._width(0), self._config.blank, False, self._config.norm_by_times)
+        return self._add("ctc", ctc, *self._ports())
 
     def _crf_decoding(self) -> str:
         scores, *label = self._ports()

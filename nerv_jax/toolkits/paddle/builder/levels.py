@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from scipy.cluster.hierarchy import DisjointSet
 
 from nerv_jax.errors import ConfigError
-from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS, ROOT, SILENT, Survey
+from nerv_jax.toolkits.paddle.builder.survey import CELLS, CTCS, POOLS, ROOT, SILENT, Survey
 
 
 class Levels:
@@ -107,6 +107,9 @@ class Levels:
             self._sequences[inputs[0]] = name
             self._join(*inputs[:2])
             self._join(name, rows, *inputs[2:])
+        elif kind in CTCS:
+            self._sequences |= dict.fromkeys(inputs, name)
+            self._join(name, rows)
         elif name in survey.memories:
             memory = survey.memories[name]
             self._join(name, rows, memory.layer_name)

@@ -15,8 +15,8 @@ from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.toolkits.paddle.builder.layer_types import Chain
 from nerv_jax.toolkits.paddle.builder.levels import Levels
-from nerv_jax.toolkits.paddle.builder.survey import POOLS, ROOT, SILENT, Survey
-from nerv_jax.toolkits.paddle.layers.frames import PaddleActivation
+from nerv_jax.toolkits.paddle.builder.survey import POOLS, ROOT, SEQUENCE_COSTS, SILENT, Survey
+from nerv_jax.toolkits.paddle.layers.frames import PaddleActivation, PaddleColumns, PaddleLine
 from nerv_jax.toolkits.paddle.layers.groups import PaddleConstant, PaddleInnerSequence, PaddleRepeat
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleSpans
 
@@ -32,7 +32,8 @@ class Lowering:
     """A network in the making, whose per-sequence values are the rows of `scope`.
 
     Attributes:
-        inputs: the Paddle layer behind each input port; None for the lengths of windows.
+        inputs: the Paddle layer behind each input port; None for the lengths of windows, and for
+            what a beam search feeds back.
         logits: for a softmax layer, the port before its activation.
     """
 
@@ -48,6 +49,7 @@ class Lowering:
         self._sources: dict[str, str] = {}
         self._lengths: dict[Hashable, str] = {}
         self._open_memories: list[str] = []
+        self._fed: dict[str, str] = {}
 
     def add(self, name: str, layer: layers.Layer, *sources: str) -> str:
         """Add a layer that `sources` feed, and give its name."""
@@ -61,6 +63,11 @@ class Lowering:
         axis = None if self.levels.is_row(name) else self.axis(self.levels.of(name), name)
         self._sources[name] = self._next_input(name, axis)
         return self._sources[name]
+
+    def add_fed_input(self, group: str) -> None:
+        """Make the ids that a generating group reads back the next input port."""
+        axis = self.axis(self.levels.of(("steps", group)), group)
+        self._fed[group] = self._next_input(None, axis)
 
     def axis(self, level: Hashable, name: str) -> str:
         """The time axis of `level`: "time" for the first, and else the first `name` offered."""
@@ -132,7 +139,7 @@ class Lowering:
             is_given = name != self._target if is_row else kind in ("agent", "scatter_agent")
             if is_given:
                 return self.add_input(name)
-        elif scope != self._scope and kind in (*POOLS, "crf"):
+        elif scope != self._scope and kind in (*POOLS, *SEQUENCE_COSTS):
             return self._named(name, self._inner_sequence(name))
         if kind == "gather_agent":
             inner = survey.links[name]
@@ -165,6 +172,8 @@ class Lowering:
 
     def _steps(self, group: str) -> str:
         """A port with one frame for each step of `group`."""
+        if group in self._fed:
+            return self._fed[group]
         for link in self.survey.groups[group].in_links:
             if not self.levels.is_row(link.link_name):
                 return self.spans(link.layer_name, self.source(link.layer_name))
@@ -175,15 +184,15 @@ class Lowering:
     def _memory(self, name: str) -> str:
         memory, group = self.survey.memories[name], self.survey.scopes[name]
         width, steps, initial = self.survey.width(name), self._steps(group), None
+        if memory.layer_name == self.survey.choices.get(group):
+            return steps
         if memory.boot_layer_name:
             initial = self.source(memory.boot_layer_name)
         elif memory.has("boot_with_const_id"):
-            initial = self.add(
-                f"{name}/id", PaddleConstant(width, memory.boot_with_const_id), steps
-            )
+            initial = self._constant(f"{name}/id", group, width, memory.boot_with_const_id)
         elif memory.boot_bias_parameter_name:
             bias = layers.Bias(width, ids={"bias": memory.boot_bias_parameter_name})
-            initial = self.add(f"{name}/zeros", PaddleConstant(width), steps)
+            initial = self._constant(f"{name}/zeros", group, width, 0.0)
             initial = self.add(f"{name}/bias", bias, initial)
             initial = self.add(
                 f"{name}/boot", PaddleActivation(memory.boot_bias_active_type), initial
@@ -193,6 +202,21 @@ class Lowering:
         self.feeds[name] = [("", delay, initial), (steps, 0, None)]
         self._open_memories.append(name)
         return name
+
+    def _constant(self, name: str, group: str, width: int, value: float) -> str:
+        """A row of `value` for each sequence of `group`."""
+        if group not in self._fed:
+            return self.add(name, PaddleConstant(width, value), self._steps(group))
+        # A search has no steps before it starts, so a static input tells the sequences.
+        boots = (memory.boot_layer_name for memory in self.survey.groups[group].memories)
+        if (outer := next(filter(None, boots), None)) is None:
+            raise ConfigError("a beam search needs a StaticInput or a boot_layer.")
+        if not self.levels.is_row(outer):
+            return self.add(name, PaddleConstant(width, value), self.source(outer))
+        columns = PaddleColumns(self.survey.width(outer), [(0, 1)] * width)
+        return self.add(
+            name, PaddleLine(0, value), self.add(f"{name}/like", columns, self.source(outer))
+        )
 
     def _inner_sequence(self, target: str) -> str:
         """The layer `target` of a group, with all the sequence layers that it needs in a step."""

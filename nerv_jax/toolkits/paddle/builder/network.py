@@ -12,7 +12,7 @@ from nerv_jax.layers.base import Layer
 from nerv_jax.toolkits.paddle.builder.levels import Levels
 from nerv_jax.toolkits.paddle.builder.lowering import Lowering
 from nerv_jax.toolkits.paddle.builder.shapes import parameter_shapes
-from nerv_jax.toolkits.paddle.builder.survey import ROOT, SILENT, Survey, reachable
+from nerv_jax.toolkits.paddle.builder.survey import ROOT, SEQUENCE_COSTS, SILENT, Survey, reachable
 from nerv_jax.toolkits.paddle.layers.costs import COSTS
 from nerv_jax.toolkits.paddle.layers.frames import PaddleParameters
 
@@ -21,30 +21,33 @@ def build_network(model: Any) -> Network:
     """The network of `model`.
 
     Its inputs are `input_layer_names`, and its outputs `output_layer_names` and then any other
-    costs, since Paddle trains on those too.
+    costs, since Paddle trains on those too. A beam search adds an input after those: the id that
+    each of its steps reads.
     """
     survey = Survey(model)
     levels = Levels(survey)
-    sources = {name: survey.sources(name) for name in survey.layers}
-    needed = reachable(model.output_layer_names or survey.layers, sources)
     data = [name for name, kind in survey.types.items() if kind == "data"]
-    inputs = list(dict.fromkeys([*model.input_layer_names, *(n for n in data if n in needed)]))
+    inputs = input_names(model, survey)
     readers: dict[str, list[str]] = {name: [] for name in survey.layers}
     for name in survey.layers:
-        for source in sources[name]:
+        for source in survey.sources(name):
             readers[source].append(name)
     unfed = reachable(set(data) - set(inputs), readers)
 
     lowering = Lowering(survey, levels)
     for name in inputs:
         lowering.add_input(name)
+    for group in survey.choices:
+        lowering.add_fed_input(group)
     outputs = list(model.output_layer_names)
     for name, scope in survey.scopes.items():
         is_step = scope != ROOT and survey.scopes[scope] == ROOT and levels.is_row(name)
         has_output = name not in survey.groups and survey.types[name] not in SILENT
         if (scope == ROOT or is_step) and name not in unfed and has_output:
             lowering.source(name)
-            if survey.types[name] in (*COSTS, "crf") and not _is_listed(name, outputs, survey):
+            if survey.types[name] in (*COSTS, *SEQUENCE_COSTS) and not _is_listed(
+                name, outputs, survey
+            ):
                 outputs.append(name)
     if not outputs:
         raise ConfigError("The model has no output_layer_names and no cost. Name its outputs.")
@@ -57,6 +60,14 @@ def build_network(model: Any) -> Network:
         return lowering.network(ports, {holder: _parameters(model, lowering.layers)})
     except WiringError as error:
         raise ConfigError(f"The model's layers do not fit together. {error}") from None
+
+
+def input_names(model: Any, survey: Survey) -> list[str]:
+    """The data layers behind the first ports: those listed, and any other that is needed."""
+    sources = {name: survey.sources(name) for name in survey.layers}
+    needed = reachable(model.output_layer_names or survey.layers, sources)
+    data = [name for name, kind in survey.types.items() if kind == "data" and name in needed]
+    return list(dict.fromkeys([*model.input_layer_names, *data]))
 
 
 def _is_listed(name: str, outputs: list[str], survey: Survey) -> bool:

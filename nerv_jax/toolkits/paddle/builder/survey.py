@@ -10,7 +10,9 @@ from nerv_jax.toolkits.paddle.layers.frames import ACTIVATIONS
 ROOT = "root"
 POOLS = ("max", "average", "seqlastins")
 CELLS = ("recurrent", "lstmemory", "gated_recurrent")
-SILENT = ("print",)  # they give nothing that another layer reads
+CTCS = ("ctc", "warp_ctc")
+SEQUENCE_COSTS = ("crf", *CTCS)
+SILENT = ("print", "eos_id")  # they give nothing that another layer reads
 _MANY = 1 << 30
 # The least and the most inputs of each type that runs.
 _INPUT_COUNTS = {
@@ -21,6 +23,8 @@ _INPUT_COUNTS = {
     **dict.fromkeys((*COSTS, "crf"), (2, 3)),
     **{"sum_cost": (1, 1), "rank-cost": (3, 4), "crf_decoding": (1, 2)},
     **{"featmap_expand": (1, 1), "batch_norm": (3, 3), "print": (1, _MANY)},
+    **dict.fromkeys(CTCS, (2, 2)),
+    "eos_id": (1, 1),
     "recurrent_layer_group": (0, 0),
 }
 _PROJECTIONS = (
@@ -43,6 +47,7 @@ class Survey:
         links: for a scatter or gather agent, the layer across the group's border.
         statics: for the agent of a static input, the outer layer.
         memories: for every other agent, its MemoryConfig.
+        choices: for a group that generates, the `maxid` layer that it reads back.
     """
 
     def __init__(self, model: Any) -> None:
@@ -54,6 +59,7 @@ class Survey:
         self.types = {n: _TYPES_OF_2016.get(c.type, c.type) for n, c in self.layers.items()}
         self.inputs = {n: [i.input_layer_name for i in c.inputs] for n, c in self.layers.items()}
         self.groups = {s.name: s for s in model.sub_models if s.is_recurrent_layer_group}
+        self.choices: dict[str, str] = {}
         self._refuse_unsupported()
         self.scopes = dict.fromkeys(self.layers, ROOT)
         self.links: dict[str, str] = {}
@@ -65,6 +71,8 @@ class Survey:
             self._check_links(group)
         self.require([*model.input_layer_names, *model.output_layer_names], "The model")
         self._check_inputs()
+        for name in self.choices:
+            self._check_generator(self.groups[name])
         self._ids = self._id_layers()
 
     def require(self, names: Iterable[str], reader: str) -> None:
@@ -83,7 +91,9 @@ class Survey:
     def width(self, name: str) -> int:
         """The width of a layer's output here, where an id is one column."""
         kind = self.types[name]
-        return 1 if name in self._ids or kind in (*COSTS, "crf") else self.layers[name].size
+        return (
+            1 if name in self._ids or kind in (*COSTS, *SEQUENCE_COSTS) else self.layers[name].size
+        )
 
     def _refuse_unsupported(self) -> None:
         found = [f"{name!r} ({cause})" for name in self.layers for cause in self._obstacles(name)]
@@ -112,8 +122,6 @@ class Survey:
             yield "batch_norm of images, or with moving statistics"
         if layer.output_max_index:
             yield "output_max_index"
-        if name in self.groups and self.groups[name].has("generator"):
-            yield "beam search"
 
     def _index(self, group: Any) -> None:
         links = [*group.in_links, *group.out_links, *group.memories]
@@ -122,6 +130,10 @@ class Survey:
         self.require([group.name, *group.layer_names, *names, *boots], f"The group {group.name!r}")
         self.scopes |= dict.fromkeys(group.layer_names, group.name)
         self.links |= {k.link_name: k.layer_name for k in (*group.in_links, *group.out_links)}
+        if group.has("generator") and group.out_links:
+            self.choices[group.name] = group.out_links[0].layer_name
+            # Paddle's engine fed what it had generated to the layers outside, as data.
+            self.types |= {link.link_name: "gather_agent" for link in group.out_links}
         for memory in group.memories:
             if memory.boot_layer_name and self._copies(memory.layer_name, memory.link_name):
                 self.statics[memory.link_name] = memory.boot_layer_name
@@ -148,6 +160,21 @@ class Survey:
                         f"The group {inside!r} links {link.layer_name!r} to {agent!r}, which must "
                         f"be of type {expected[0]}, each on its own side of the group's border."
                     )
+
+    def _check_generator(self, group: Any) -> None:
+        choice, generator = self.choices[group.name], group.generator
+        readers = [memory for memory in group.memories if memory.layer_name == choice]
+        needs = {
+            "lies in no other group": self.scopes[group.name] == ROOT,
+            "has only static inputs, and runs forwards": not (group.in_links or group.reversed),
+            "chooses with a maxid layer": self.types[choice] == "maxid",
+            "ends by an eos_id layer": self.types.get(generator.eos_layer_name) == "eos_id",
+            "reads its choice through one memory that starts with an id": len(readers) == 1
+            and readers[0].has("boot_with_const_id"),
+            "has log_prob set": generator.log_prob,
+        }
+        for need in (need for need, is_met in needs.items() if not is_met):
+            raise ConfigError(f"The beam search {group.name!r} is supported only if it {need}.")
 
     def _copies(self, name: str, agent: str) -> bool:
         """Whether `name` is `agent` itself or, as in 2016, a plain copy of it."""
@@ -183,7 +210,12 @@ class Survey:
         ids = {name for name, kind in self.types.items() if kind in ("maxid", "crf_decoding")}
         for name, layer in self.layers.items():
             ids |= {k.input_layer_name for k in layer.inputs if k.proj_conf.type == "table"}
-            if self.types[name] in (CROSS_ENTROPY, SELF_NORMALISED, "crf", "crf_decoding"):
+            if self.types[name] in (
+                CROSS_ENTROPY,
+                SELF_NORMALISED,
+                *SEQUENCE_COSTS,
+                "crf_decoding",
+            ):
                 ids.update(self.inputs[name][1:2])
         same: dict[str, list[str]] = {name: [] for name in self.layers}
         for name, kind in self.types.items():

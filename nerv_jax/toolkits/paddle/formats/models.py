@@ -67,6 +67,11 @@ def fit(arrays: Arrays, shapes: dict[str, Any], source: Path | str) -> Arrays:
     )
 
 
+def config_of(model: "Model") -> Config:
+    """The config that `assemble` kept in the model's metadata."""
+    return parsed(base64.b64decode(model.metadata["paddle"]["config"]), "The model's config")
+
+
 def taken_apart(model: "Model") -> tuple[Config, Arrays]:
     """The config that `model` came with, and its parameters in that config's order."""
     if "paddle" not in model.metadata:
@@ -74,7 +79,7 @@ def taken_apart(model: "Model") -> tuple[Config, Arrays]:
             "the model has no Paddle config. Make it with paddle_model(config, params), or write "
             "its parameters alone with save_params."
         )
-    config = parsed(base64.b64decode(model.metadata["paddle"]["config"]), "The model's config")
+    config = config_of(model)
     with warnings.catch_warnings(action="ignore", category=NervWarning):  # given when it was read
         network = model_config(config).build()
     if network != model.network:

@@ -1,4 +1,4 @@
-"""Paddle v1's cost layers, and its linear-chain CRF."""
+"""Paddle v1's cost layers, with its CRF and CTC."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,10 @@ from jax import Array, lax
 
 from nerv_jax.errors import check_choice
 from nerv_jax.kernels.crf import crf_loss
-from nerv_jax.layers.base import Context, Param, Params, Port
+from nerv_jax.layers.base import Context, Param, Params, Port, Whole
 from nerv_jax.layers.losses import Loss
 from nerv_jax.layers.registry import register
-from nerv_jax.layers.sequence_losses import Viterbi
+from nerv_jax.layers.sequence_losses import CTC, Viterbi
 from nerv_jax.toolkits.paddle.layers.frames import ACTIVATIONS
 
 CROSS_ENTROPY = "multi-class-cross-entropy"
@@ -143,3 +143,26 @@ class PaddleViterbi(Viterbi):
 
     def param_specs(self) -> Mapping[str, Param]:
         return _transitions(self.classes)
+
+
+@register("PaddleCTC")
+@dataclass(frozen=True)
+class PaddleCTC(CTC):
+    """`CTC`, also of `probabilities`. `per_frame` divides the gradient, only, by the length."""
+
+    probabilities: bool = False
+    per_frame: bool = False
+    excludes_other_outputs: ClassVar[bool] = True
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        (scores, valid), shift = inputs[0], jnp.zeros(())
+        if self.probabilities:  # they need not sum to one, and CTC would make them
+            least = jnp.finfo(scores.dtype).tiny
+            scores = jnp.log(jnp.maximum(jnp.where(valid[..., None], scores, 1), least))
+            shift = jnp.where(valid, jax.nn.logsumexp(scores, axis=-1), 0).sum(axis=0)[:, None]
+        loss = super().apply(params, [Whole(scores, valid), inputs[1]], context) - shift
+        if not self.per_frame:
+            return loss
+        finite = jnp.where(jnp.isfinite(loss), loss, 0)
+        change = (finite - lax.stop_gradient(finite)) / jnp.maximum(valid.sum(axis=0), 1)[:, None]
+        return lax.stop_gradient(loss) + change

@@ -1,4 +1,4 @@
-"""The helpers for costs and CRFs."""
+"""The helpers for costs, CRFs and CTC."""
 
 from collections.abc import Callable
 from typing import Any
@@ -183,3 +183,44 @@ def crf_decoding_layer(
     """The best tag sequence or, given `label`, where it is wrong."""
     name = named(name, "crf_decoding_layer")
     return _crf(name, "crf_decoding", [input, label], size, param_attr, layer_attr=layer_attr)
+
+
+def _ctc(name: str, type: str, layers: list[Maybe], size: int | None, **fields: Any) -> LayerOutput:
+    classes = size_of(layers[0])
+    require(
+        size in (None, classes) and size_of(layers[1]) + 1 == classes,
+        f"The input of {name!r} has size {classes}, which must be that of its label, "
+        f"{size_of(layers[1])}, and one more for the blank.",
+    )
+    layer = _cost(name, type, layers, classes, **fields)
+    layer.size = 1
+    return layer
+
+
+def ctc_layer(
+    input: LayerOutput,
+    label: LayerOutput,
+    size: int | None = None,
+    name: Name = None,
+    norm_by_times: bool = False,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """The CTC loss of probabilities, whose last class is the blank."""
+    name = named(name, "ctc_layer")
+    return _ctc(
+        name, "ctc", [input, label], size, norm_by_times=norm_by_times, layer_attr=layer_attr
+    )
+
+
+def warp_ctc_layer(
+    input: LayerOutput,
+    label: LayerOutput,
+    size: int | None = None,
+    name: Name = None,
+    blank: int = 0,
+    norm_by_times: bool = False,
+    layer_attr: Any = None,
+) -> LayerOutput:
+    """The CTC loss of logits."""
+    options = {"blank": blank, "norm_by_times": norm_by_times, "layer_attr": layer_attr}
+    return _ctc(named(name, "warp_ctc_layer"), "warp_ctc", [input, label], size, **options)

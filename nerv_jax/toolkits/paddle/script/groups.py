@@ -71,6 +71,7 @@ def recurrent_group(
     reverse: bool = False,
     name: Name = None,
     targetInlink: Any = None,
+    is_generating: bool = False,
 ) -> Any:
     """Run the layers that `step` makes once for each step of the inputs."""
     draft, name = CURRENT.get(), named(name, "recurrent_group")
@@ -92,7 +93,7 @@ def recurrent_group(
         )
     draft.open_models.pop()
     for layer, inner in zip(results, inner_names, strict=True):
-        make_layer(layer.name, "gather_agent", [], layer.size)
+        make_layer(layer.name, "data" if "generator" in group else "gather_agent", [], layer.size)
         group["out_links"].append({"layer_name": inner, "link_name": draft.resolve(layer)})
     return results[0] if len(results) == 1 else results
 

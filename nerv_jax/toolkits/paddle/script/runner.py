@@ -21,6 +21,7 @@ from nerv_jax.toolkits.paddle.script import (
     cells,
     costs,
     evaluators,
+    generation,
     groups,
     layers,
     mixed,
@@ -40,7 +41,7 @@ _SHARED_BY_HELPERS = {
 }
 _HELPER_MODULES = (
     *(attributes, settings, sources, layers, cells, mixed),
-    *(costs, evaluators, groups, networks),
+    *(costs, evaluators, generation, groups, networks),
 )
 _OF_IMAGES = re.compile(
     r"img_\w+|simple_img_conv_pool|small_vgg|vgg_16_network|conv_(operator|projection)"
