@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nerv_jax.graph.execution import Chunk
 from nerv_jax.graph.wiring import Wiring
@@ -26,7 +26,8 @@ class Devices:
         self.spans_processes = data_parallel and jax.process_count() > 1
         self.everywhere: NamedSharding | None = None
         if self.count > 1:
-            self._mesh = jax.make_mesh((self.count,), (_AXIS,), (AxisType.Auto,))
+            # `jax.make_mesh` refuses the cards of several machines, and one axis needs no layout.
+            self._mesh = Mesh(np.array(jax.devices()), (_AXIS,), axis_types=(AxisType.Auto,))
             self.everywhere = NamedSharding(self._mesh, PartitionSpec())
 
     def private_copy(self, tree: Any) -> Any:
@@ -61,11 +62,21 @@ class Devices:
         targets = tuple(divided(y, y.shape[lead : lead + 2] in frames) for y in data.targets)
         return CheckedBatch(Chunk(inputs, flags, divided(chunk.present, False)), targets)
 
+    def sent(self, data: CheckedBatch) -> CheckedBatch:
+        """What `spread` gave, copied to the device once for many calls."""
+        return data if self.everywhere else jax.device_put(data)
+
     def anyone(self, wish: bool) -> bool:
         """Whether any process has the wish, so that all of them act on it at the same step."""
         if not self.spans_processes:
             return wish
         return bool(multihost_utils.process_allgather(np.array(wish)).any())
+
+    def of_first(self, number: float) -> float:
+        """The first process's `number`, so that all decide alike."""
+        if not self.spans_processes:
+            return number
+        return float(multihost_utils.broadcast_one_to_all(np.float32(number)))
 
     def _placed(self, value: Any, spec: PartitionSpec) -> jax.Array:
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):

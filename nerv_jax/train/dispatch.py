@@ -1,5 +1,6 @@
-"""Many batches in one call to the device, with the host always a call ahead."""
+"""Many batches sent to the device at once, with the host always a stack ahead."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +16,14 @@ from nerv_jax.train.devices import Devices
 from nerv_jax.train.objective import LOSS, CheckedBatch, Sums
 
 Step = Callable[[Any, Any, CheckedBatch], tuple[Any, Sums]]
+_Loop = tuple[Any, Any, Sums]  # what moves, the place in the stack, and each batch's sums
 
 # On a CPU each call maps its working memory afresh, which can cost a tenth of one large step.
 _LEAST_BATCHES = 2
 _MOST_BATCHES = 64
 _MOST_BYTES = 1 << 22
+# A device queues only so many launches, and they must last while the next stack is prepared.
+_MOST_QUEUED = 16
 # Calls of about this length hide the host's work, and keep Ctrl-C and the progress bar prompt.
 _CALL_SECONDS = 1.5
 
@@ -27,20 +31,41 @@ _CALL_SECONDS = 1.5
 def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Callable[..., Any]:
     """`(moving, fixed, stack, count)`: `step` on the first `count` batches, donating `moving`.
 
-    The count is an argument, so short stacks need no compilation of their own.
+    There is one program for a shape, whatever the count, so the grouping changes no result.
     """
     names = list(names)
 
-    def many(moving: Any, fixed: Any, stack: CheckedBatch, count: Any) -> tuple[Any, Sums]:
-        def one(index: Any, loop: tuple[Any, Sums]) -> tuple[Any, Sums]:
-            moved, sums = step(loop[0], fixed, jax.tree.map(lambda x: x[index], stack))
-            return moved, jax.tree.map(lambda all, new: all.at[index].set(new), loop[1], sums)
-
+    def first(stack: CheckedBatch) -> tuple[Any, Any]:
         size = len(stack.chunk.present)
-        sums = {name: (jnp.zeros(size), jnp.zeros(size, int)) for name in names}
-        return lax.fori_loop(0, count, one, (moving, sums))
+        return np.int32(0), {name: (np.zeros(size), np.zeros(size, int)) for name in names}
 
-    return jax.jit(many, donate_argnums=0, out_shardings=devices.everywhere)
+    def one(loop: _Loop, fixed: Any, stack: CheckedBatch) -> _Loop:
+        moving, index, sums = loop
+        moving, new = step(moving, fixed, jax.tree.map(lambda x: x[index], stack))
+        return moving, index + 1, jax.tree.map(lambda all, x: all.at[index].set(x), sums, new)
+
+    def in_one_call(moving: Any, fixed: Any, stack: CheckedBatch, count: Any) -> tuple[Any, Sums]:
+        loop = (moving, *first(stack))
+        moving, _, sums = lax.fori_loop(0, count, lambda _, loop: one(loop, fixed, stack), loop)
+        return moving, sums
+
+    compiled = functools.partial(jax.jit, donate_argnums=0, out_shardings=devices.everywhere)
+    if _loops_on_device():
+        return compiled(in_one_call)
+    launch = compiled(one)
+
+    def in_a_queue(moving: Any, fixed: Any, stack: CheckedBatch, count: int) -> tuple[Any, Sums]:
+        loop, stack = (moving, *devices.private_copy(first(stack))), devices.sent(stack)
+        for _ in range(count):
+            loop = launch(loop, fixed, stack)
+        return loop[0], loop[2]
+
+    return in_a_queue
+
+
+def _loops_on_device() -> bool:
+    """A GPU's loops are driven by the host, which would wait at each trip to hear of the next."""
+    return jax.default_backend() == "cpu"
 
 
 class Stacker:
@@ -49,6 +74,7 @@ class Stacker:
     def __init__(self, adapts: bool) -> None:
         self._adapts = adapts  # processes must agree on the groups, so they cannot go by clocks
         self._limit = _LEAST_BATCHES if adapts else _MOST_BATCHES
+        self._most = _MOST_BATCHES if _loops_on_device() else _MOST_QUEUED
 
     def __call__(
         self, batches: Iterable[CheckedBatch]
@@ -81,7 +107,7 @@ class Stacker:
         if self._adapts:
             seconds = time.perf_counter() - started
             if seconds < _CALL_SECONDS / 2:
-                self._limit = min(2 * self._limit, _MOST_BATCHES)
+                self._limit = min(2 * self._limit, self._most)
             elif seconds > 2 * _CALL_SECONDS:
                 self._limit = max(self._limit // 2, _LEAST_BATCHES)
 

@@ -11,6 +11,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import NervWarning
+from nerv_jax.train.devices import Devices
 from tests.support import assert_close
 
 KEY = jax.random.key(0)
@@ -78,3 +79,9 @@ def test_two_processes_give_the_same_losses(on_one_device, tmp_path):
         for process in processes:
             process.kill()
     assert_close(nj.load_model(tmp_path).params, on_one_device[0].params)
+
+
+def test_the_cards_of_several_machines_make_one_mesh(monkeypatch):
+    machine = property(lambda device: device.id // 2)
+    monkeypatch.setattr(type(jax.devices()[0]), "slice_index", machine, raising=False)
+    assert Devices(data_parallel=True).everywhere.device_set == set(jax.devices())
