@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 NATIVE_IS_TESTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
 _PRECISIONS = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
 _FULL_UNROLL_STEPS = 40
-_BOUNDED_UNROLL = 16
+_BOUNDED_UNROLLS = range(32, 15, -1)  # of these, the one that leaves the fewest steps over
 # On a CPU, larger blocks lose more by leaving the cache together than `vmap` saves in calls.
 _SMALL_WEIGHTS, _SMALL_WORK = 10_000, 100_000
 
@@ -33,6 +33,8 @@ class Tuning:
         max_logits: the most logits that the softmax loss holds at once.
         loop: the back end of recurrences on a CPU, "native" (machine code) or "portable"
             (`lax.scan`). Forcing "native" on a step that it cannot take is an error.
+        wavefront: run stacked recurrences in one loop, each a step behind the one that feeds it.
+            It is off unless asked for.
     """
 
     reference: bool = False
@@ -41,6 +43,7 @@ class Tuning:
     pad_to: int | None = None
     max_logits: int | None = None
     loop: str | None = None
+    wavefront: bool | None = None
 
     def __post_init__(self) -> None:
         if self.precision is not None:
@@ -82,11 +85,14 @@ class Tuning:
             return min(self.unroll, steps)
         if not _on_gpu():
             return 1
-        return steps if steps <= _FULL_UNROLL_STEPS else _BOUNDED_UNROLL
+        if steps <= _FULL_UNROLL_STEPS:
+            return steps
+        return min(_BOUNDED_UNROLLS, key=lambda count: steps % count)
 
     def padded(self, width: int) -> int:
         """`width` rounded up to what the device's matrix units like."""
-        multiple = self.pad_to or (32 if _on_gpu() else 1)
+        # XLA cuts a long sum into parts, and would pad the operand for that in a further kernel.
+        multiple = self.pad_to or (max(32, 1 << width.bit_length() >> 5) if _on_gpu() else 1)
         return -(-width // multiple) * multiple
 
     def logit_limit(self) -> int:

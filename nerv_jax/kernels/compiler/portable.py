@@ -1,21 +1,26 @@
 """The back end that runs anywhere and takes any step: `lax.scan`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from nerv_jax.kernels.compiler import products
+from nerv_jax.kernels.compiler import products, unrolled
 from nerv_jax.kernels.compiler.placement import Placement, is_heavy, place
 from nerv_jax.kernels.compiler.step import Step
 from nerv_jax.kernels.tuning import Tuning
 
+# The time steps go by this name in profiles and in compiled programs.
+SCOPE = "time_steps"
+
 
 def plan(step: Step, steps: int, tuning: Tuning) -> Placement:
     """Few and wide products in the loop, and all others as large products outside it."""
+    if tuning.wavefront:
+        step = products.batch_alike_products(step, steps)
     step = products.merge_summed_products(products.merge_shared_operands(step, steps), steps)
     step = products.fit_products(step, steps, tuning)
     return place(step, steps, is_heavy)
@@ -23,7 +28,13 @@ def plan(step: Step, steps: int, tuning: Tuning) -> Placement:
 
 def run(step: Step, steps: int, reverse: bool, tuning: Tuning, arrays: Sequence[Any]) -> list[Any]:
     """The results of the whole loop."""
-    back_end = functools.partial(as_written, steps, reverse, tuning.unroll_for(steps))
+    unroll = tuning.unroll_for(steps)
+
+    def back_end(inner: Step, given: Sequence[Any]) -> list[Any]:
+        with jax.named_scope(SCOPE):
+            loop = unrolled.run if unroll > 1 else as_written
+            return loop(steps, reverse, unroll, inner, given)
+
     return plan(step, steps, tuning).run(back_end, arrays)
 
 

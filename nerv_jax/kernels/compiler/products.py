@@ -3,14 +3,15 @@
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from nerv_jax.kernels.compiler.placement import Dependence, Dependences
-from nerv_jax.kernels.compiler.step import Builder, Operation, Step, Value
+from nerv_jax.kernels.compiler.step import Builder, Operation, Step, Value, needed
 from nerv_jax.kernels.precision import BFLOAT16
 from nerv_jax.kernels.tuning import Tuning
 
@@ -77,6 +78,23 @@ def _weighted(operation: Operation | None, level: Dependences) -> _Weighted | No
     return _Weighted(operation, operand, weight, weight.value is operation.inputs[0])
 
 
+def _awaited(step: Step, level: Dependences) -> dict[Operation, _Weighted]:
+    """The products that wait for the step before and hold up the next. All others can leave."""
+    found = {op: _weighted(op, level) for op in needed(step.operations, step.next_states)}
+    return {op: p for op, p in found.items() if p and level[p.operand.value] == Dependence.LOOP}
+
+
+def product_depths(step: Step) -> dict[Operation, int]:
+    """For each operation, the most products on a path to it from the states, itself included."""
+    reached, depths = dict.fromkeys(step.states, 0), {}
+    for operation in step.operations:
+        before = [reached[value] for value in operation.inputs if value in reached]
+        depths[operation] = max(before) + (operation.name == "dot_general") if before else 0
+        if before:
+            reached |= dict.fromkeys(operation.outputs, depths[operation])
+    return depths
+
+
 def split_joined_operands(step: Step, steps: int) -> Step:
     """`concatenate([x, h]) @ W` becomes `x @ W[:k] + h @ W[k:]`, whose first term can leave."""
     level = Dependences(step, steps)
@@ -131,9 +149,8 @@ def merge_shared_operands(step: Step, steps: int) -> Step:
     """One wide product in place of several with the same operand, such as separate gates."""
     level = Dependences(step, steps)
     groups: dict[Any, list[_Weighted]] = defaultdict(list)
-    for operation in step.operations:
-        if (found := _weighted(operation, level)) and level[found.operand.value] == Dependence.LOOP:
-            groups[found.operand.value, found.form].append(found)
+    for found in _awaited(step, level).values():
+        groups[found.operand.value, found.form].append(found)
     by_result = {p.product.outputs[0]: group for group in groups.values() for p in group[1:]}
     by_result |= {group[0].product.outputs[0]: group for group in groups.values() if group[1:]}
     merged: dict[Value, Value] = {}
@@ -190,19 +207,51 @@ def merge_summed_products(step: Step, steps: int) -> Step:
     return step.rewritten(rule)
 
 
+def batch_alike_products(step: Step, steps: int) -> Step:
+    """One batched product in place of several of one shape, such as those of stacked layers."""
+    level, depth = Dependences(step, steps), product_depths(step)
+    groups: dict[Any, list[_Weighted]] = defaultdict(list)
+    for operation, found in _awaited(step, level).items():
+        if depth[operation] and not operation.options["out_sharding"]:
+            kinds = tuple(value.kind for value in operation.inputs)
+            groups[depth[operation], kinds, found.form].append(found)
+    by_result = {p.product.outputs[0]: g for g in groups.values() if g[1:] for p in g}
+    merged: dict[Value, Value] = {}
+
+    def rule(builder: Builder, operation: Operation) -> list[Value] | None:
+        if not operation.outputs or not (group := by_result.get(operation.outputs[0])):
+            return None
+        if operation.outputs[0] not in merged:
+
+            def batched(*pairs: Any) -> Any:
+                stacks = jnp.stack(pairs[::2]), jnp.stack(pairs[1::2])
+                return list(jax.vmap(group[0].__call__)(*stacks))
+
+            sources = (side.value for p in group for side in (p.operand, p.weight))
+            parts = builder.emit(batched, *(merged.get(value, value) for value in sources))
+            merged.update(zip((p.product.outputs[0] for p in group), parts, strict=True))
+        return [merged[operation.outputs[0]]]
+
+    def place(operation: Operation) -> tuple[int, bool]:  # behind all the operands of its group
+        return depth[operation], not depth[operation] or operation.name != "dot_general"
+
+    return _sorted(step, place).rewritten(rule)
+
+
 def fit_products(step: Step, steps: int, tuning: Tuning) -> Step:
     """Spell out the casts to bfloat16 and the padding, so that a weight's can leave the loop."""
-    level = Dependences(step, steps)
+    awaited = _awaited(step, Dependences(step, steps))
     ready: dict[Any, Value] = {}
 
     def fitted(builder: Builder, value: Value, narrow: bool, axes: Sequence[int]) -> Value:
-        def fit(x: Any) -> Any:
+        def pad(x: Any) -> Any:
             extra = [(0, tuning.padded(n) - n if a in axes else 0) for a, n in enumerate(x.shape)]
-            x = x.astype(jnp.bfloat16) if narrow else x
             return jnp.pad(x, extra) if any(high for _, high in extra) else x
 
+        if narrow and value not in ready:
+            (ready[value],) = builder.emit(lambda x: x.astype(jnp.bfloat16), value)
         if (value, narrow, axes) not in ready:
-            (ready[value, narrow, axes],) = builder.emit(fit, value)
+            (ready[value, narrow, axes],) = builder.emit(pad, ready[value] if narrow else value)
         return ready[value, narrow, axes]
 
     def rule(builder: Builder, operation: Operation) -> list[Value] | None:
@@ -212,8 +261,8 @@ def fit_products(step: Step, steps: int, tuning: Tuning) -> Step:
         narrow = options["precision"] is BFLOAT16
         narrow &= all(v.dtype == jnp.float32 for v in (*operation.inputs, *operation.outputs))
         axes: list[tuple[int, ...]] = [(), ()]
-        found = _weighted(step.makers[operation.outputs[0]], level)
-        if found and level[found.operand.value] == Dependence.LOOP and tuning.padded(1) > 1:
+        found = awaited.get(step.makers[operation.outputs[0]])
+        if found and tuning.padded(1) > 1:
             axes = [found.operand.summed, found.weight.summed + found.weight.free]
             axes = axes[:: -1 if found.weight_first else 1]
         if not narrow and not any(axes):
@@ -237,5 +286,9 @@ def _constants_first(step: Step, level: Dependences) -> Step:
     def varies(operation: Operation) -> bool:
         return operation.has_effects or bool(level.of(operation.outputs))
 
-    operations = sorted(step.operations, key=varies)
+    return _sorted(step, varies)
+
+
+def _sorted(step: Step, key: Callable[[Operation], Any]) -> Step:
+    operations = sorted(step.operations, key=key)
     return Step(operations, *step.by_argument(step.arguments), *step.by_result(step.results))

@@ -1,0 +1,82 @@
+"""The loop that a GPU gets, run on the CPU."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nerv_jax as nj
+from tests.support import assert_close, chain, normal
+
+WEIGHTS = {name: normal(seed, 3, 3) / 2 for seed, name in enumerate("uvw")}
+
+
+def two_deep(weights, state, x):
+    """Products that wait for each other, a state that is only passed on, and a counter."""
+    h, old, count = state
+    gate = jax.nn.sigmoid(h @ weights["u"] + x @ weights["w"])
+    new = jnp.tanh((gate * h) @ weights["v"] + old)
+    return (new, h, count + 1), (new, gate, old, new)
+
+
+def no_product(weights, state, x):
+    h, old, count = state
+    return (jnp.tanh(h * weights["u"][0] + x), old, count), h
+
+
+@pytest.mark.parametrize(
+    ("step", "unroll", "reverse"),
+    [(two_deep, 2, True), (two_deep, 3, False), (no_product, 5, False)],
+)
+def test_values_and_gradients_are_those_of_the_plain_scan(step, unroll, reverse):
+    def results(tuning):
+        def total(weights, h, xs):
+            def advance(state, x):
+                return step(weights, state, x)
+
+            found = nj.scan(advance, (h, h / 2, 0), xs, reverse=reverse, tuning=tuning)
+            return sum(jnp.sin(x).sum() for x in jax.tree.leaves(found)), found
+
+        gradient = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True))
+        return gradient(WEIGHTS, normal(4, 2, 3), normal(5, 5, 2, 3))
+
+    fast = results(nj.Tuning(loop="portable", unroll=unroll, pad_to=4))
+    assert_close(fast, results(nj.Tuning(reference=True)))
+
+
+def lowered_step(platform, **options):
+    trainer = nj.Trainer(chain(nj.layers.LSTM(6, 6)), nj.optim.sgd(0.1), **options)
+    state = jax.eval_shape(trainer.init, jax.random.key(0))
+    traced = jax.jit(trainer.step).trace(state, nj.Batch([np.ones((5, 2, 6), "f4")]))
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_only_the_recurrent_product_stays_in_the_backward_loop():
+    def total(weights, xs):
+        def step(h, x):
+            return (jnp.tanh(h @ weights["u"] + x @ weights["w"]),) * 2
+
+        tuning = nj.Tuning(loop="portable", pad_to=4)
+        return nj.scan(step, xs[0], xs, tuning=tuning)[1].sum()
+
+    text = jax.jit(jax.grad(total, (0, 1))).lower(WEIGHTS, normal(0, 5, 2, 3)).as_text()
+    padded = [line for line in text.splitlines() if "dot_general" in line and "<2x4x" in line]
+    assert [line.count("tensor<4x4x") for line in padded] == [1, 1]
+
+
+def test_one_process_gives_the_native_loop_to_its_cpu_alone():
+    tuning = nj.Tuning(loop="native")
+    assert "custom_call @nerv" in lowered_step("cpu", tuning=tuning)
+    assert "custom_call @nerv" not in lowered_step("cuda", tuning=tuning)
+
+
+@pytest.mark.parametrize(
+    ("cards", "narrow"), [(["7.0"], False), (["9.0", "7.5"], False), (["8.0", "12.0"], True)]
+)
+def test_bfloat16_needs_every_card_to_have_it(cards, narrow, monkeypatch):
+    devices = [SimpleNamespace(compute_capability=v, device_kind="card") for v in cards]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    assert ("bf16" in lowered_step("cuda")) == narrow
