@@ -52,8 +52,12 @@ def run_cycle(
     state: State,
     borders: Borders,
     context: Context,
+    start: Array | int = 0,
 ) -> tuple[dict[End, Array], State]:
-    """Every output port of the cycle's layers as `[time, batch, dim]`, and the final state."""
+    """Every output port of the cycle's layers as `[time, batch, dim]`, and the final state.
+
+    `start` is the first frame's place in its chunk, on which the random keys depend.
+    """
     delays = inner_delays(wiring, cycle)
 
     def step(old: State, frame: tuple[Any, Array, Array]) -> tuple[State, dict[End, Array]]:
@@ -65,7 +69,7 @@ def run_cycle(
         return State(states, lines), now
 
     each = {name: member.each for name, member in members.items()}
-    frames = (each, borders.valid, jnp.arange(borders.valid.shape[0]))
+    frames = (each, borders.valid, start + jnp.arange(borders.valid.shape[0]))
     state, outputs = recur(
         step, initial, state, frames, borders, context.tuning, reverse=cycle.reverse
     )

@@ -1,6 +1,7 @@
 """Runs a schedule on one chunk."""
 
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from jax import Array, export
 from nerv_jax.graph.calls import as_taken, call_layer
 from nerv_jax.graph.connections import End, Feed
 from nerv_jax.graph.cycle import Member, State, inner_delays, push, run_cycle
-from nerv_jax.graph.schedule import Cycle, FusedLoss, Schedule
+from nerv_jax.graph.schedule import Cycle, FusedLoss, Schedule, Single, Stage, names_in
+from nerv_jax.graph.wavefront import run_wavefront
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.kernels import shifts
 from nerv_jax.kernels.borders import Borders, zero_padding
@@ -89,19 +91,14 @@ def execute(
 
     `given` holds outputs of layers that the caller has computed already.
     """
-    run = _Run(wiring, params, chunk, carry or Carry({}, {}, {}), context)
+    run = Run(wiring, params, chunk, carry or Carry({}, {}, {}), context)
     run.take_inputs(schedule.inputs)
     for stage in schedule.stages:
-        if isinstance(stage, Cycle):
-            with report.naming(stage.names[0]):
-                run.cycle(stage)
-        elif isinstance(stage, FusedLoss):
-            run.fused_loss(stage)
-        elif given and stage.name in given:
+        if given and isinstance(stage, Single) and stage.name in given:
             run.values[End(stage.name, 0)] = given[stage.name]
         else:
-            with report.naming(stage.name):
-                run.single(stage.name)
+            with report.naming(names_in(stage)[0]):
+                run.stage(stage)
     outputs = [
         zero_padding(run.valid(wiring.axis(feed.source)), run.read(feed))
         for feed in schedule.outputs
@@ -109,7 +106,9 @@ def execute(
     return outputs, run.after
 
 
-class _Run:
+class Run:
+    """The values and states of one chunk, as its stages add them."""
+
     def __init__(
         self, wiring: Wiring, params: Params, chunk: Chunk, before: Carry, context: Context
     ) -> None:
@@ -119,6 +118,20 @@ class _Run:
         self.borders: dict[Axis, Borders] = {}
         self.values: dict[End, Array] = {}
         self.delayed: dict[Feed, Array] = {}
+        self.ports: Mapping[End, Any] = {}  # inputs that are given, whatever feeds them
+
+    def for_frame(
+        self,
+        state: State,
+        axis: Axis,
+        borders: Borders,
+        values: dict[End, Array],
+        ports: Mapping[End, Any],
+    ) -> "Run":
+        """A run over one step of `axis`, which also sees the per-sequence values of this one."""
+        run = Run(self.wiring, self.params, self.chunk, Carry({}, *state), self.context)
+        run.borders, run.values, run.ports = {axis: borders}, self.values | values, ports
+        return run
 
     def valid(self, axis: Axis) -> Array:
         return self.chunk.present if axis is None else self.borders[axis].valid
@@ -136,13 +149,28 @@ class _Run:
                 self.valid(axis), jnp.asarray(self.chunk.inputs[end.port])
             )
 
-    def single(self, name: str) -> None:
-        layer, axis = self.wiring.layers[name], self.wiring.axes[name]
+    def stage(self, stage: Stage) -> None:
+        if isinstance(stage, Single):
+            self.single(stage.name)
+        elif isinstance(stage, FusedLoss):
+            self.fused_loss(stage)
+        elif isinstance(stage, Cycle):
+            lines = self.cycle(stage)
+            self.after.lines.update({} if stage.reverse else lines)
+        elif not run_wavefront(self, stage):
+            for part in itertools.chain(*stage.levels):
+                self.stage(part)
+
+    def state_of(self, name: str) -> Any:
+        if (state := self.before.layers.get(name)) is not None:
+            return state
         params = slot_params(self.wiring, name, self.params)
-        context = dataclasses.replace(self._context(name), borders=self.borders.get(axis))
-        state = self.before.layers.get(name)
-        if state is None:
-            state = layer.initial_state(params, self.batch)
+        return self.wiring.layers[name].initial_state(params, self.batch)
+
+    def single(self, name: str) -> None:
+        axis, state = self.wiring.axes[name], self.state_of(name)
+        params = slot_params(self.wiring, name, self.params)
+        context = dataclasses.replace(self.context_of(name), borders=self.borders.get(axis))
         outputs, state = call_layer(
             self.wiring, name, params, self._inputs(name), state, context, self.valid(axis)
         )
@@ -156,13 +184,14 @@ class _Run:
         rank = self.valid(self.wiring.axes[stage.loss]).ndim
         (x,) = as_taken(self.wiring, stage.affine, self._inputs(stage.affine), rank)
         unread_logits = jnp.zeros((*x.shape[:-1], affine.dim_out))
-        ports = [unread_logits, self._input(End(stage.loss, 1))]
+        ports = [unread_logits, self.input(End(stage.loss, 1))]
         target = as_taken(self.wiring, stage.loss, ports, rank)[1]
         params = slot_params(self.wiring, stage.affine, self.params)
-        context = self._context(stage.loss)
+        context = self.context_of(stage.loss)
         self.values[End(stage.loss, 0)] = loss.after(affine, params, x, target, context)
 
-    def cycle(self, cycle: Cycle) -> None:
+    def cycle(self, cycle: Cycle, start: Array | int = 0) -> dict[str, Array]:
+        """Run the cycle from this step of its chunk on, and give its delay lines."""
         members = {name: self._member(name, cycle) for name in cycle.names}
         initial = State(
             {
@@ -170,7 +199,7 @@ class _Run:
                 for name, member in members.items()
             },
             {
-                str(feed): self._initial_line(feed, self.wiring.widths[feed.source] or 1)
+                str(feed): self.initial_line(feed, self.wiring.widths[feed.source] or 1)
                 for feed in inner_delays(self.wiring, cycle)
             },
         )
@@ -180,12 +209,11 @@ class _Run:
         )
         borders = self.borders[self.wiring.axes[cycle.names[0]]]
         outputs, state = run_cycle(
-            self.wiring, cycle, members, initial, state, borders, self.context
+            self.wiring, cycle, members, initial, state, borders, self.context, start
         )
         self.values |= outputs
         self.after.layers.update({n: s for n, s in state.layers.items() if s is not None})
-        if not cycle.reverse:
-            self.after.lines.update(state.lines)
+        return state.lines
 
     def read(self, feed: Feed) -> Array:
         """What a feed from a finished layer delivers over the whole chunk."""
@@ -199,7 +227,7 @@ class _Run:
         source = self.values[feed.source]
         values = source.reshape(*source.shape[:2], -1).astype(float)  # ids wait as floats too
         borders = self.borders[self.wiring.axis(feed.source)]
-        initial = self._initial_line(feed, values.shape[-1])
+        initial = self.initial_line(feed, values.shape[-1])
         line = self.before.lines.get(str(feed), initial)
         tuning, ahead = self.context.tuning, feed.delay < 0
         if tuning.reference:
@@ -215,7 +243,7 @@ class _Run:
             self.after.lines[str(feed)] = line
         return values.reshape(source.shape).astype(source.dtype)
 
-    def _initial_line(self, feed: Feed, width: int) -> Array:
+    def initial_line(self, feed: Feed, width: int) -> Array:
         shape = (self.batch, abs(feed.delay), width)
         if feed.initial is None:
             return jnp.zeros(shape)
@@ -223,22 +251,24 @@ class _Run:
         return jnp.broadcast_to(first, shape).astype(float)
 
     def _member(self, name: str, cycle: Cycle) -> Member:
-        member = Member(slot_params(self.wiring, name, self.params), self._context(name), {}, {})
+        member = Member(slot_params(self.wiring, name, self.params), self.context_of(name), {}, {})
         for port, feed in enumerate(self.wiring.feeds[name]):
             if feed.source.layer in cycle.names:
                 continue
             if self.wiring.axis(feed.source) is None:
                 member.always[port] = self.read(feed)
-            elif isinstance(value := self._input(End(name, port)), Whole):
+            elif isinstance(value := self.input(End(name, port)), Whole):
                 member.always[port] = value
             else:
                 member.each[port] = value
         return member
 
     def _inputs(self, name: str) -> list[Any]:
-        return [self._input(End(name, port)) for port in range(len(self.wiring.feeds[name]))]
+        return [self.input(End(name, port)) for port in range(len(self.wiring.feeds[name]))]
 
-    def _input(self, end: End) -> Any:
+    def input(self, end: End) -> Any:
+        if end in self.ports:
+            return self.ports[end]
         feed = self.wiring.feeds[end.layer][end.port]
         value, axis = self.read(feed), self.wiring.axis(feed.source)
         if self.wiring.port(end).kind == "whole":
@@ -247,7 +277,7 @@ class _Run:
             return jnp.broadcast_to(value, (self.valid(own).shape[0], *value.shape))
         return value
 
-    def _context(self, name: str) -> Context:
+    def context_of(self, name: str) -> Context:
         # Keys follow names, so adding a layer leaves the other layers' masks alone.
         return self.context.fold_in(name_number(name))
 

@@ -26,6 +26,7 @@ from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_conne
 from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
 from nerv_jax.graph.nested import as_layer
 from nerv_jax.graph.schedule import Schedule
+from nerv_jax.graph.stacks import with_wavefronts
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Params
@@ -203,10 +204,10 @@ class Network:
     def plan(self, outputs: Sequence[str] | None, tuning: Tuning | None = None) -> Schedule:
         """The schedule for `outputs`. For the library's own use; it may change."""
         fuse = tuning is None or not tuning.reference
-        if outputs is None:
-            return self._plan(tuple(self._wiring.feeds[OUTPUT]), fuse)
         names = [outputs] if isinstance(outputs, str) else outputs
-        return self._plan(tuple(map(self._feed, names)), fuse)
+        feeds = self._wiring.feeds[OUTPUT] if names is None else map(self._feed, names)
+        plan = self._plan(tuple(feeds), fuse)
+        return with_wavefronts(self._wiring, plan) if fuse and tuning and tuning.wavefront else plan
 
     def _feed(self, name: str) -> Feed:
         if not name.startswith(OUTPUT):

@@ -34,7 +34,26 @@ class Cycle(NamedTuple):
     reverse: bool
 
 
-Stage = Single | FusedLoss | Cycle
+class Wavefront(NamedTuple):
+    """Stacked recurrences in one scan. Each level is a step behind the level before it."""
+
+    levels: tuple[tuple[Single | Cycle, ...], ...]
+    reverse: bool
+
+    @property
+    def name(self) -> str:
+        """That of its first layer."""
+        return names_in(self)[0]
+
+
+Stage = Single | FusedLoss | Cycle | Wavefront
+
+
+def names_in(stage: Stage) -> tuple[str, ...]:
+    """The layers of a stage, in their order."""
+    if isinstance(stage, Wavefront):
+        return tuple(name for level in stage.levels for part in level for name in names_in(part))
+    return stage.names if isinstance(stage, Cycle) else tuple(stage)
 
 
 class Schedule(NamedTuple):
@@ -50,7 +69,7 @@ def components(wiring: Wiring) -> list[Single | Cycle]:
     """All strongly connected components, checked, each after those that feed it."""
     names = list(wiring.layers)
     place = {name: number for number, name in enumerate(names)}
-    reads = {name: _layers_of(wiring.feeds[name]) for name in names}
+    reads = {name: layers_of(wiring.feeds[name]) for name in names}
     adjacency = np.zeros((len(names), len(names)), bool)
     for name in names:
         adjacency[place[name], [place[source] for source in reads[name]]] = True
@@ -71,17 +90,17 @@ def plan(
 ) -> Schedule:
     """The part of `order` that `outputs` need."""
     feeds = list(outputs)
-    needed = set(_layers_of(feeds))
+    needed = set(layers_of(feeds))
     stages: list[Stage] = []
     layers: list[str] = []
     for stage in reversed(order):
-        names = stage.names if isinstance(stage, Cycle) else (stage.name,)
+        names = names_in(stage)
         if needed.intersection(names):
             stages.insert(0, stage)
             layers[:0] = names
             own = [feed for name in names for feed in wiring.feeds[name]]
             feeds += own
-            needed.update(_layers_of(own))
+            needed.update(layers_of(own))
     read = [end for feed in feeds for end in (feed.source, feed.initial) if end]
     for single in [s for s in stages if fuse and isinstance(s, Single)]:
         if affine := _fusable(wiring, single.name, stages, read):
@@ -103,6 +122,9 @@ def describe(wiring: Wiring, schedule: Schedule) -> list[str]:
         if isinstance(stage, Cycle):
             way = "backward" if stage.reverse else "forward"
             return f"{way} scan: " + ", ".join(map(label, stage.names))
+        if isinstance(stage, Wavefront):
+            levels = ([name for part in level for name in names_in(part)] for level in stage.levels)
+            return "wavefront: " + " | ".join(", ".join(map(label, names)) for names in levels)
         layer = wiring.layers[stage.name]
         kind = "own recurrence" if layer.reads_past or layer.reads_future else "whole chunk"
         return f"{kind}: {label(stage.name)}"
@@ -110,7 +132,7 @@ def describe(wiring: Wiring, schedule: Schedule) -> list[str]:
     return [f"{number}. {line(stage)}" for number, stage in enumerate(schedule.stages, start=1)]
 
 
-def _layers_of(feeds: Iterable[Feed]) -> list[str]:
+def layers_of(feeds: Iterable[Feed]) -> list[str]:
     ends = (end for feed in feeds for end in (feed.source, feed.initial))
     return [end.layer for end in ends if end and end.layer != INPUT]
 
