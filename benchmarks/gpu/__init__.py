@@ -1,0 +1,1 @@
+"""The GPU path: `compile` needs no card, and `report` measures one."""
