@@ -133,13 +133,42 @@ def test_a_config_of_another_kind_is_read_or_named(tmp_path):
             nj.TrainerConfig.from_proto_string(data)
 
 
+AUTOENCODER = """
+x = data_layer("x", 3)
+mean, spread = fc_layer(x, 2), fc_layer(x, 2)
+code = mean + mixed_layer(input=dotmul_projection(layer_math.exp(spread)))
+error = multi_binary_label_cross_entropy(fc_layer(code, 3, SigmoidActivation()), x)
+outputs(error + 0.5 * sum_cost(layer_math.exp(spread) - 1. - spread))
+"""
+DISCRIMINATOR = """
+hidden = batch_norm_layer(fc_layer(data_layer("x", 3), 4), use_global_stats=False)
+outputs(cross_entropy(fc_layer(hidden, 2, SoftmaxActivation()), data_layer("label", 1)))
+"""
+
+
+def assert_trains(config, columns):
+    trainer = nj.Trainer.from_config(config)
+    data = WholeSequences(columns, list(trainer.network.axes.values()), 2, None)
+    state, first = trainer.epoch(trainer.init(jax.random.key(0)), data)
+    state, second = trainer.epoch(state, data)
+    assert second.train_loss < first.train_loss
+    return state.params
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "count"), [(AUTOENCODER, 1), (DISCRIMINATOR, 2)], ids="ad")
+def test_sums_of_costs_and_batch_norm_train(tmp_path, script, count):
+    columns = [[normal(0, 4, 3), normal(1, 3, 3)], [np.array([0, 1, 1, 0]), np.array([1, 0, 0])]]
+    assert_trains(config_of(tmp_path, "settings(2, 0.01)" + script), columns[:count])
+
+
 def published(name):
     return conformance.folder(f"../real/paddle/{name}")
 
 
 def demo_config(script, folder, monkeypatch):
     monkeypatch.chdir(folder)
-    (data := folder / "data/pre-wmt14").mkdir(parents=True)
+    (data := folder / "data/pre-wmt14").mkdir(parents=True, exist_ok=True)
     for side in ("src", "trg"):
         (data / f"{side}.dict").write_text("<s>\n<e>\n<unk>\na\nb\n")
     return nj.TrainerConfig.from_file(published("demos") / script, allow_script=True)
@@ -164,11 +193,10 @@ ROWS = [np.ones((1, 1), "f")] * 2
     ],
 )
 def test_paddles_demos_train(script, columns, tmp_path, monkeypatch):
-    config = demo_config(script, tmp_path, monkeypatch)
-    trainer = nj.Trainer.from_config(config)
-    data = WholeSequences(columns, list(trainer.network.axes.values()), 2, None)
-    state, losses = trainer.init(jax.random.key(0)), []
-    for _ in range(2):
-        state, report = trainer.epoch(state, data)
-        losses.append(report.train_loss)
-    assert losses[1] < losses[0]
+    params = assert_trains(demo_config(script, tmp_path, monkeypatch), columns)
+    if "translation" in script:
+        config = demo_config("seqToseq/translation/gen.conf", tmp_path, monkeypatch)
+        nj.save_model("generator", nj.paddle_model(config, params))
+        sources = {"source_language_word": IDS}
+        found = nj.paddle_generate(nj.load_model("generator"), sources, max_length=6)
+        assert [len(hypotheses) for hypotheses in found] == [3, 3]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nerv_jax.toolkits.paddle.script import cells, layers
+from nerv_jax.toolkits.paddle.script import cells, layers, pooling
 from nerv_jax.toolkits.paddle.script.attributes import ACTIVATIONS, SumPooling
 from nerv_jax.toolkits.paddle.script.draft import LayerOutput, require
 from nerv_jax.toolkits.paddle.script.groups import memory, recurrent_group
@@ -219,8 +219,8 @@ def _bidirectional(prefix: str, one_way: Callable[..., LayerOutput]) -> Callable
         forward = one_way(input, size, f"{name}_fw", **ahead)
         backward = one_way(input, size, f"{name}_bw", reverse=True, **back)
         if not return_seq:
-            forward = layers.last_seq(forward, f"{name}_fw_last", layer_attr=last_seq_attr)
-            backward = layers.first_seq(backward, f"{name}_bw_last", layer_attr=first_seq_attr)
+            forward = pooling.last_seq(forward, f"{name}_fw_last", layer_attr=last_seq_attr)
+            backward = pooling.first_seq(backward, f"{name}_bw_last", layer_attr=first_seq_attr)
         return concat_layer([forward, backward], concat_act, name, concat_attr)
 
     return both_ways
@@ -263,7 +263,7 @@ def sequence_conv_pool(
         fc_bias_attr,
         fc_attr,
     )
-    return layers.pooling_layer(hidden, pool_type, name, pool_bias_attr, layer_attr=pool_attr)
+    return pooling.pooling_layer(hidden, pool_type, name, pool_bias_attr, layer_attr=pool_attr)
 
 
 text_conv_pool = sequence_conv_pool
@@ -281,11 +281,11 @@ def simple_attention(
     """Additive attention over `encoded_sequence`, for a step function."""
     name, size = named(name, "simple_attention"), size_of(encoded_proj)
     query = _transform(f"{name}_transform", decoder_state, size, transform_param_attr)
-    repeated = layers.expand_layer(query, encoded_sequence, f"{name}_expand")
+    repeated = pooling.expand_layer(query, encoded_sequence, f"{name}_expand")
     terms = [identity_projection(repeated), identity_projection(encoded_proj)]
     act = weight_act or ACTIVATIONS["TanhActivation"]()
     combined = mixed_layer(size, terms, f"{name}_combine", act)
     softmax = ACTIVATIONS["SequenceSoftmaxActivation"]()
     weights = layers.fc_layer(combined, 1, softmax, f"{name}_softmax", softmax_param_attr, False)
     scaled = layers.scaling_layer(encoded_sequence, weights, f"{name}_scaling")
-    return layers.pooling_layer(scaled, SumPooling(), f"{name}_pooling")
+    return pooling.pooling_layer(scaled, SumPooling(), f"{name}_pooling")

@@ -26,6 +26,7 @@ from nerv_jax.toolkits.paddle.script import (
     layers,
     mixed,
     networks,
+    pooling,
     python2,
     settings,
     sources,
@@ -40,7 +41,7 @@ _SHARED_BY_HELPERS = {
     *("activation_name", "weight_settings", "bias_settings"),
 }
 _HELPER_MODULES = (
-    *(attributes, settings, sources, layers, cells, mixed),
+    *(attributes, settings, sources, layers, pooling, cells, mixed),
     *(costs, evaluators, generation, groups, networks),
 )
 _OF_IMAGES = re.compile(
