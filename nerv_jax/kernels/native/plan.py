@@ -17,7 +17,15 @@ from nerv_jax.kernels.compiler.safety import is_cheap
 from nerv_jax.kernels.compiler.step import Builder, Operation, Step, Value, paired
 from nerv_jax.kernels.native import runtime
 from nerv_jax.kernels.native.costs import disadvantage
-from nerv_jax.kernels.native.description import Buffer, Kernel, Span, Unsupported
+from nerv_jax.kernels.native.description import (
+    BOOLEAN,
+    FLOAT,
+    INTEGER,
+    Buffer,
+    Kernel,
+    Span,
+    Unsupported,
+)
 from nerv_jax.kernels.native.division import Division, divide
 from nerv_jax.kernels.native.generator import array_shape, generate
 from nerv_jax.kernels.native.primitives import refusal
@@ -115,15 +123,18 @@ def _translated(step: Step) -> tuple[Rows, Translation]:
     for operation in step.operations:
         if reason := refusal(operation):
             raise Unsupported(reason)
-    values = [
+    # An empty piece may be cut off and joined on, as `roll` does, but it has no buffer or term.
+    working = (
+        op for op in step.operations if op.name not in ("slice", "split", "concatenate", "pad")
+    )
+    for value in (
         *step.arguments,
         *step.results,
-        *(v for op in step.operations for v in op.inputs + op.outputs),
-    ]
-    for value in values:
+        *(v for op in working for v in op.inputs + op.outputs),
+    ):
         if 0 in value.shape:
             raise Unsupported("it has an empty array")
-        if value.dtype not in (np.float32, np.int32, np.bool_):
+        if value.dtype not in (FLOAT, INTEGER, BOOLEAN):
             raise Unsupported(f"it has no {value.dtype} values")
     plain = step.rewritten(functools.partial(_spell_out_product, step))
     rows = find_rows(plain)
