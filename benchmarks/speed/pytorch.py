@@ -67,7 +67,7 @@ def build(shape: work.Shape, case: str, steps: int, form: str) -> Callable[[], o
         for old, value in zip(state, new, strict=True):
             old.copy_(value.detach())
 
-    advance = _in_graph(step) if is_tuned and DEVICE == "cuda" else step
+    advance = in_graph(step) if is_tuned and DEVICE == "cuda" else step
 
     def run() -> None:
         for number in range(steps):
@@ -89,7 +89,7 @@ def _update_by_rows(parameters: list[Any]) -> None:
         parameter.add_(gradient, alpha=-rate)
 
 
-def _in_graph(step: Callable[[], None]) -> Callable[[], None]:
+def in_graph(step: Callable[[], None]) -> Callable[[], None]:
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
