@@ -21,6 +21,8 @@ from .decode.ctc import ctc_decode as ctc_decode
 from .decode.generation import generate as generate
 from .decode.labels import predict_labels as predict_labels
 from .decode.language import next_token as next_token
+from .decode.metrics import ErrorRate as ErrorRate
+from .decode.metrics import SequenceMetric as SequenceMetric
 from .decode.rescoring import rescore as rescore
 from .decode.sampling import sample as sample
 from .decode.scoring import evaluate_text as evaluate_text

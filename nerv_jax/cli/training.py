@@ -26,7 +26,7 @@ def train(
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a config field.")
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out or --run.")] = False,
     model: Annotated[Path | None, Option(help="A TNet or Kaldi model to fine-tune.")] = None,
     labels: Annotated[str | None, Option(help="Frame labels for --train: MLF or ark.")] = None,
     valid_labels: Annotated[str | None, Option(help="Frame labels for --valid.")] = None,
@@ -34,6 +34,7 @@ def train(
     feature_transform: Annotated[Path | None, Option(help="A network to apply first.")] = None,
     to: Annotated[str | None, Option(help="The format of the fine-tuned model.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace that model file.")] = False,
+    run: Annotated[Path | None, Option(help="A run folder for fine-tuning.")] = None,
     allow_commands: Annotated[
         bool, Option("--allow-commands", help="Also run the commands inside script files.")
     ] = False,
@@ -45,6 +46,7 @@ def train(
         "label-map": label_map,
         "feature-transform": feature_transform,
         "to": to,
+        "run": run,
         "overwrite": overwrite,
         "allow-commands": allow_commands,
     }
@@ -64,7 +66,7 @@ def train(
     from nerv_jax.config.classes import TrainerConfig
     from nerv_jax.config.recipe import find_config
 
-    _refuse({"unit": unit, "resume": resume}, "is for language models, not for --model")
+    _refuse({"unit": unit}, "is for language models, not for --model")
     if labels is None:
         raise UsageError("Fine-tuning needs --labels, with a class for each frame of --train.")
     recipe = TrainerConfig.from_file(find_config(config)) if config else None
@@ -73,6 +75,7 @@ def train(
         valid_features=valid and Typed(valid), valid_labels=valid_labels and Typed(valid_labels),
         label_map=label_map,
         feature_transform=feature_transform, epochs=epochs, config=recipe, settings=changes,
+        run=run, resume=resume,
         out_format=to, overwrite=overwrite, on_epoch=lambda report: _print(report, "loss"),
     )  # fmt: skip
 

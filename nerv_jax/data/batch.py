@@ -4,15 +4,16 @@ import abc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from nerv_jax.errors import DataError
+from nerv_jax.graph.connections import INPUT
 from nerv_jax.graph.padding import sequence_flags
 from nerv_jax.graph.wiring import TIME
-from nerv_jax.kernels.borders import SEQ_NORM
+from nerv_jax.kernels.borders import SEQ_NORM, UNLABELLED
 
 
 @jax.tree_util.register_pytree_node_class
@@ -24,8 +25,8 @@ class Batch:
         inputs: a tuple of time-major arrays, `[time, batch, dim]` or ids `[time, batch]`. One
             array may be given bare.
         targets: the same; a per-sequence target has no time axis.
-        flags: `[time, batch]`, or a mapping from time axis to such. By default each slot holds
-            one whole sequence.
+        flags: `[time, batch]`, or a mapping to such from time axis or from `<input>[k]`. By default
+            each slot holds one whole sequence.
         present: `[batch]`, false for a slot that only fills the batch up. By default all true.
     """
 
@@ -33,6 +34,9 @@ class Batch:
     targets: tuple[Any, ...]
     flags: Any
     present: Any
+    # How `batch_sequences` laid the target out, where a network may want it otherwise: "guessed"
+    # (to be a label a frame) or "free". It is no part of the pytree.
+    layout: ClassVar[str | None] = None
 
     def __init__(self, inputs: Any, targets: Any = (), flags: Any = None, present: Any = None):
         inputs, targets = _arrays(inputs), _arrays(targets)
@@ -51,19 +55,33 @@ class Batch:
 
     @property
     def mask(self) -> Any:
-        """`[time, batch]`: the real frames, which are the ones that count in the loss."""
-        return (self._main_flags & SEQ_NORM) != 0
+        """`[time, batch]`: the frames that count in the loss: real, and their label not ignored."""
+        return (self.main_flags & SEQ_NORM != 0) & (self.main_flags & UNLABELLED == 0)
+
+    @property
+    def lengths(self) -> Any:
+        """`[batch]`: the number of real frames in each slot."""
+        return (self.main_flags & SEQ_NORM != 0).sum(axis=0)
 
     @property
     def flags_pack(self) -> np.ndarray:
         """`[time]`: the OR of each step's flags, NERV's `flagsPack`."""
-        return np.bitwise_or.reduce(np.asarray(self._main_flags), axis=1)
+        return np.bitwise_or.reduce(np.asarray(self.main_flags), axis=1)
 
     @property
-    def _main_flags(self) -> Any:
+    def main_flags(self) -> Any:
+        """Those of the axis "time", or else of the last input that has its own."""
         if not isinstance(self.flags, dict):
             return self.flags
-        return self.flags[TIME if TIME in self.flags else min(self.flags)]
+        ports = sorted(
+            (key for key in self.flags if key.startswith(INPUT)), key=lambda k: (len(k), k)
+        )
+        return self.flags[TIME if TIME in self.flags else ports[-1] if ports else min(self.flags)]
+
+    def with_layout(self, layout: str | None) -> "Batch":
+        """This batch, marked."""
+        vars(self)["layout"] = layout
+        return self
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         return (self.inputs, self.targets, self.flags, self.present), None

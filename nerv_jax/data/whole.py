@@ -1,15 +1,20 @@
 """Whole sequences, one a slot, in batches of similar length."""
 
 import abc
+import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from nerv_jax.data import labelling
 from nerv_jax.data.batch import Batch, Batches
 from nerv_jax.errors import DataError, check_choice, check_count
 from nerv_jax.graph import padding
+from nerv_jax.graph.connections import INPUT
 from nerv_jax.graph.wiring import TIME
+from nerv_jax.kernels.borders import UNLABELLED
 
 
 def batch_sequences(
@@ -20,62 +25,72 @@ def batch_sequences(
     labels: str | None = None,
     shuffle: bool = True,
     seed: int = 0,
+    ports: int | None = None,
+    ignore: int | None = None,
 ) -> Batches:
     """Batches of sequences that are never cut, padded to two lengths for each doubling.
 
     Args:
-        inputs: arrays `[time, dim]`, or ids `[time]`.
+        inputs: arrays `[time, dim]`, or ids `[time]`. For a network with several inputs, tuples
+            of these or of numbers, such as `(source, decoder_input)`, each of its own length.
         targets: one for each sequence.
-        labels: what a target is. "frame": `[time]` or `[time, dim]`, a label a frame.
-            "sequence": a number or a vector. "free": ids of any length, as for CTC, which are
-            batched as `[batch, longest]` with -1 for padding. The first two are told apart by
-            shape if this is left out.
+        labels: what a target is. "frame": `[time]` or `[time, dim]`, a label a frame (of any one
+            input). "sequence": a number or a vector. "free": ids of any length, as for CTC, which
+            are batched as `[batch, longest]` with -1 for padding. The first two are told apart
+            by shape if this is left out, and where both fit, by the network's loss layer.
         shuffle: give each epoch its own batches and order.
+        ports: the size of the tuples. Needed only if all their arrays are of one shape, since a
+            tuple is then read as the frames of one sequence.
+        ignore: a label, such as -100, that adds nothing to loss, count or metrics. Its frame is
+            still read. A sequence with this for its one label is left out.
     """
     check_count("batch_size", batch_size)
-    arrays = padding.as_sequences(inputs, "inputs")
-    if not arrays:
+    columns = _input_columns(list(inputs), ports)
+    if not len(columns[0]):
         raise DataError("There are no sequences to batch.")
-    columns: list[Any] = [arrays]
-    axes: list[str | None] = [TIME]
+    count, layout = len(columns), None
     if targets is not None:
-        if len(targets) != len(arrays):
-            raise DataError(f"There are {len(arrays)} sequences but {len(targets)} targets.")
-        labels = labels or _guess_labels(arrays, targets)
-        check_choice("labels", labels, ("frame", "sequence", "free"))
-        columns.append(_target_column(arrays, targets, labels))
-        axes.append(TIME if labels == "frame" else None)
-    return WholeSequences(columns, axes, batch_size, seed if shuffle else None, labels == "free")
+        if len(targets) != len(columns[0]):
+            raise DataError(f"There are {len(columns[0])} sequences but {len(targets)} targets.")
+        framed = [column for column in columns if isinstance(column, list)]
+        kind = labels or labelling.guess(framed, targets)
+        check_choice("labels", kind, ("frame", "sequence", "free"))
+        columns.append(labelling.column(framed, targets, kind, ignore))
+        layout = "free" if kind == "free" else "guessed" if kind == "frame" and not labels else None
+        if kind == "sequence" and ignore is not None:
+            columns = labelling.without_ignored(columns, ignore)
+    elif ignore is not None:
+        raise DataError("ignore= is for labels. Give them as targets.")
+    axes = [TIME if isinstance(column, list) else None for column in columns]
+    return WholeSequences(
+        columns, axes, batch_size, seed if shuffle else None, count, layout, ignore
+    )
 
 
-def _guess_labels(arrays: list[np.ndarray], targets: Sequence[Any]) -> str:
-    shapes = [np.shape(target) for target in targets]
-    if all(shape[:1] == (len(array),) for shape, array in zip(shapes, arrays, strict=True)):
-        return "frame"
-    is_vector = len(shapes[0]) == 1 and np.asarray(targets[0]).dtype.kind == "f"
-    return "sequence" if not shapes[0] or (is_vector and len(set(shapes)) == 1) else "frame"
+def _input_columns(inputs: list[Any], ports: int | None) -> list[Any]:
+    """A list of arrays for each input of frames, and an array for each of numbers."""
+    if ports is None:
+        are_tuples = all(isinstance(item, tuple) for item in inputs)
+        ports = len(inputs[0]) if are_tuples and _differ_in_shape(inputs) else None
+    if ports is None:
+        return [padding.as_sequences(inputs, "inputs")]
+    check_count("ports", ports)
+    for number, item in enumerate(inputs):
+        if not isinstance(item, tuple | list) or len(item) != ports:
+            raise DataError(f"inputs[{number}] is no tuple of {ports}, one for each input.")
+    columns: list[Any] = []
+    for port in range(ports):
+        column, what = [item[port] for item in inputs], f"Input {port + 1} of inputs"
+        if port and all(np.isscalar(value) for value in column):
+            columns += padding.as_sequences([column], what)
+        else:
+            columns.append(padding.as_sequences(column, what))
+    return columns
 
 
-def _target_column(arrays: list[np.ndarray], targets: Sequence[Any], labels: str) -> Any:
-    if labels == "sequence":
-        for number, target in enumerate(map(np.asarray, targets)):
-            if target.shape != np.shape(targets[0]) or target.dtype.kind in "OUS":
-                raise DataError(
-                    f"targets[{number}] is {target.dtype}{list(target.shape)}, but labels of "
-                    "sequences must be numbers, or vectors of one size."
-                )
-        return np.asarray(targets)
-    wanted = padding.as_sequences(targets, "targets")
-    if labels == "frame":
-        repair = " If that is meant, give labels='sequence' or labels='free'."
-        padding.check_frame_targets(arrays, wanted, repair)
-        return wanted
-    padded = np.full((len(wanted), max(1, *map(len, wanted))), -1, np.int32)
-    for number, ids in enumerate(wanted):
-        if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
-            raise DataError(f"With labels='free', targets[{number}] must be integer ids [n].")
-        padded[number, : len(ids)] = ids
-    return padded
+def _differ_in_shape(items: list[Any]) -> bool:
+    lengths = {operator.length_hint(x, -1) for item in items for x in item}
+    return len(lengths) > 1 or len({np.shape(x) for item in items[:1] for x in item}) > 1
 
 
 class Bucketed(Batches):
@@ -103,21 +118,53 @@ class Bucketed(Batches):
 
 
 class WholeSequences(Bucketed):
-    """One column for each port, on the time axis named in `axes`; the first is the input."""
+    """One column for each port: of sequences, or of one value each where `axes` has None.
+
+    The first `inputs` are the inputs. Columns are padded in proportion to their mean lengths, so
+    several give as few shapes as one. `layout` is as for `Batch`.
+    """
 
     def __init__(
         self,
         columns: list[Any],
-        axes: list[str | None],
+        axes: Sequence[str | None],
         slots: int,
         seed: int | None,
-        free: bool = False,
+        inputs: int = 1,
+        layout: str | None = None,
+        ignore: int | None = None,
     ) -> None:
-        super().__init__(map(len, columns[0]), slots, seed)
-        self._columns, self._axes, self._free = columns, axes, free
+        self._columns, self._inputs, self._layout, self._ignore = columns, inputs, layout, ignore
+        framed = [port for port, axis in enumerate(axes) if axis]
+        self._lengths = {port: np.array(list(map(len, columns[port]))) for port in framed}
+        most = max(own.sum() for own in self._lengths.values()) + 1
+        self._shares = {port: (own.sum() + 1) / most for port, own in self._lengths.items()}
+        scaled = [np.ceil(self._lengths[port] / self._shares[port]) for port in framed]
+        super().__init__(np.max(scaled, axis=0).astype(int).tolist(), slots, seed)
+        self._longest = {k: padding.bucket_length(int(x.max())) for k, x in self._lengths.items()}
+        last = self._lengths[framed[-1]]
+        self._beside_last = [k for k in framed if np.array_equal(self._lengths[k], last)]
 
     def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch:
-        arrays, flags = padding.pad_batch(self._columns, self._axes, chosen, self._slots)
-        if self._free:
+        arrays, flags, bucket = [], {}, self._buckets[chosen].max()
+        for port, column in enumerate(self._columns):
+            if port not in self._lengths:
+                arrays.append(padding.pad_slots(column[chosen], self._slots))
+                continue
+            steps = min(math.ceil(bucket * self._shares[port]), self._longest[port])
+            arrays.append(padding.pad_sequences([column[n] for n in chosen], steps, self._slots))
+            flags[port] = padding.sequence_flags(self._lengths[port][chosen], steps, self._slots)
+        if self._layout == "free":
             arrays[-1][~present] = -1
-        return Batch(arrays[0], tuple(arrays[1:]), flags[TIME], present)
+        elif self._ignore is not None and (last := len(arrays) - 1) in flags:
+            is_ignored = (arrays[last] == self._ignore) & (flags[last] != 0)
+            arrays[last] = np.where(is_ignored, -1, arrays[last].astype(np.int32))
+            for port in self._beside_last:
+                flags[port][is_ignored] |= UNLABELLED
+        by_port = {f"{INPUT}[{port + 1}]": marks for port, marks in flags.items()}
+        return Batch(
+            tuple(arrays[: self._inputs]),
+            tuple(arrays[self._inputs :]),
+            flags[0] if self._inputs == 1 else by_port,
+            present,
+        ).with_layout(self._layout)

@@ -64,7 +64,7 @@ def generate(
         check_count("top_k", top_k)
         if not temperature:
             raise UsageError("top_k is for sampling. Give a temperature above 0, such as 1.0.")
-    decoder = _decoder(model.network, output)
+    decoder = decoder_of(model.network, output)
     wiring = model.network.wiring
     takes_ids = _takes_ids(decoder)
     if not takes_ids and (beam > 1 or temperature or n_best or (start, end) != (None, None)):
@@ -151,7 +151,8 @@ def search_length(length: int) -> int:
     return max(_SHORTEST, 1 << (length - 1).bit_length())
 
 
-def _decoder(network: Network, output: str | None) -> Stepwise:
+def decoder_of(network: Network, output: str | None) -> Stepwise:
+    """The decoder that feeds `output`, or the first prediction, to the input on its axis."""
     wiring = network.wiring
     plan = network.plan([output or prediction_ports(network)[0]], Tuning())
     scores = plan.outputs[0].source

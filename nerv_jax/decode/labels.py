@@ -24,10 +24,7 @@ def predict_labels(
     in a `CRF` gives the best path, and any other the likeliest class of each frame or sequence.
     """
     check_kind("model", model, Model, "a Model, such as trainer.model(state)")
-    wiring = model.network.wiring
-    ends = [feed.source.layer for feed in wiring.feeds[OUTPUT]]
-    name = next((name for name in ends if isinstance(wiring.layers.get(name), Loss)), "")
-    layer = wiring.layers.get(name)
+    wiring, (name, layer) = model.network.wiring, loss_layer(model.network)
     if search and not isinstance(layer, CTC):
         raise UsageError(f"{next(iter(search))}= is for a model that ends in a CTC layer.")
     port = str(wiring.feeds[name][0].source) if layer else prediction_ports(model.network)[0]
@@ -39,6 +36,14 @@ def predict_labels(
         best = Model(_best_path(layer.classes), weight)  # type: ignore[arg-type]
         scores = best.predict(scores, batch_size=batch_size)
     return [y[..., 0] if y.dtype.kind == "i" else y.argmax(-1).astype(np.int32) for y in scores]
+
+
+def loss_layer(network: Network) -> tuple[str, Loss | None]:
+    """The first loss layer among the outputs, with its name."""
+    for feed in network.wiring.feeds[OUTPUT]:
+        if isinstance(layer := network.layers.get(feed.source.layer), Loss):
+            return feed.source.layer, layer
+    return "", None
 
 
 @functools.cache

@@ -13,8 +13,8 @@ from nerv_jax.graph.execution import Chunk
 from nerv_jax.graph.padding import sequence_flags
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import TIME, Wiring, same_shape
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
-from nerv_jax.layers.base import Whole
+from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START, UNLABELLED
+from nerv_jax.layers.base import Port, Whole
 from nerv_jax.layers.losses import Loss
 from nerv_jax.params.placement import DEVICE, move
 
@@ -179,6 +179,9 @@ def _flags_by_axis(
                 f"{end} has shape {list(shape)}, but needs "
                 f"{'[time, batch, ...]' if axis else '[batch, ...]'} with at least one of each."
             )
+        if axis and isinstance(flags, Mapping) and str(end) in flags:
+            own = _as_flags(flags[str(end)])
+            by_axis[axis] = _agreed(end, axis, by_axis.get(axis, own), own)
         if axis is None or axis in by_axis:
             continue
         if isinstance(flags, Mapping) and axis not in flags:
@@ -191,6 +194,17 @@ def _flags_by_axis(
 def _filled(shape: tuple[int, ...], value: np.generic) -> Any:
     """On the host, where it can be checked, unless `jax.export` has left a size free."""
     return (jnp if any(map(jax.export.is_symbolic_dim, shape)) else np).full(shape, value)
+
+
+def _agreed(end: End, axis: str, earlier: Any, own: Any) -> Any:
+    is_known = not _traced(earlier) and not _traced(own)
+    if earlier.shape != own.shape or (is_known and ((earlier ^ own) & SEQ_NORM).any()):
+        raise DataError(
+            f"{end} lies on the time axis {axis!r} with an earlier input, but their sequences "
+            "differ in length. If that is meant, give one an axis of its own, as with "
+            'Network(..., axes={"<input>[1]": "source"}).'
+        )
+    return earlier | own
 
 
 def _as_flags(marks: Any) -> Any:
@@ -212,7 +226,7 @@ def _check_input(wiring: Wiring, end: End, value: Any, marks: Any) -> None:
         raise DataError(
             f"{end}, which feeds {_readers(wiring, end)}, has shape {list(value.shape)}, but "
             f"{layout}] is {list(marks.shape)}. Give one value a "
-            f"{'frame' if rank == 2 else 'sequence'}, with time first."
+            + ("frame, with time first." if rank == 2 else "sequence (labels='sequence').")
         )
     given = value.shape[rank] if value.ndim > rank else 1
     for reader, _ in wiring.readers[end]:
@@ -220,17 +234,20 @@ def _check_input(wiring: Wiring, end: End, value: Any, marks: Any) -> None:
         if width is None:
             continue
         if given == 1 and (kind == "ids" or (kind == "target" and width > 1)):
-            _check_ids(end, reader, value, marks, wiring.port(reader).least_id, width)
+            _check_ids(end, reader, value, marks, wiring.port(reader), width)
         elif kind == "ids" or given != width:
             wanted = f"ids {layout}]" if kind == "ids" else f"{layout}, {width}]"
             raise DataError(f"{end} has shape {list(value.shape)}, but {reader} takes {wanted}.")
 
 
-def _check_ids(end: End, reader: End, value: Any, marks: Any, least: int, classes: int) -> None:
+def _check_ids(end: End, reader: End, value: Any, marks: Any, port: Port, classes: int) -> None:
     if _traced(value) or _traced(marks):
         return  # the kernels answer an id out of range with NaN
     ids, marks = np.asarray(value).reshape(marks.shape), np.asarray(marks)
+    least, is_target = port.least_id, port.kind == "target"
     good = (ids >= least) & (ids < classes)
+    if is_target and marks.dtype != bool:
+        good |= marks & UNLABELLED != 0
     if ids.dtype.kind == "f":
         good &= ids == np.floor(ids)
     bad = ~good & (marks if marks.dtype == bool else marks & SEQ_NORM != 0)
@@ -239,7 +256,7 @@ def _check_ids(end: End, reader: End, value: Any, marks: Any, least: int, classe
         raise DataError(
             f"The id {ids[tuple(place)]} at {place} of {end} is out of range: {reader} takes whole "
             f"numbers from {least} to {classes - 1}. Use the vocabulary that the network was "
-            "built for."
+            "built for." + " A label to skip is batch_sequences' ignore=." * is_target
         )
 
 

@@ -16,12 +16,12 @@ from nerv_jax.graph.schedule import Cycle, FusedLoss, Schedule, Single, Stage, n
 from nerv_jax.graph.wavefront import run_wavefront
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.kernels import shifts
-from nerv_jax.kernels.borders import Borders, zero_padding
+from nerv_jax.kernels.borders import UNLABELLED, Borders, zero_padding
 from nerv_jax.kernels.compiler import report
 from nerv_jax.kernels.recurrence import clip_errors, recur
 from nerv_jax.layers.base import Context, Params, Whole
 from nerv_jax.layers.linear import Affine
-from nerv_jax.layers.losses import SoftmaxCrossEntropy
+from nerv_jax.layers.losses import Loss, SoftmaxCrossEntropy
 
 
 class Carry(NamedTuple):
@@ -99,10 +99,7 @@ def execute(
         else:
             with report.naming(names_in(stage)[0]):
                 run.stage(stage)
-    outputs = [
-        zero_padding(run.valid(wiring.axis(feed.source)), run.read(feed))
-        for feed in schedule.outputs
-    ]
+    outputs = [zero_padding(run.counted(feed.source), run.read(feed)) for feed in schedule.outputs]
     return outputs, run.after
 
 
@@ -135,6 +132,13 @@ class Run:
 
     def valid(self, axis: Axis) -> Array:
         return self.chunk.present if axis is None else self.borders[axis].valid
+
+    def counted(self, source: End) -> Array:
+        """Where an output means something: for a loss, not at an ignored label."""
+        axis = self.wiring.axis(source)
+        if axis and isinstance(self.wiring.layers.get(source.layer), Loss):
+            return self.valid(axis) & (self.chunk.flags[axis] & UNLABELLED == 0)
+        return self.valid(axis)
 
     def take_inputs(self, ends: Sequence[End]) -> None:
         for end in ends:
@@ -273,6 +277,8 @@ class Run:
         value, axis = self.read(feed), self.wiring.axis(feed.source)
         if self.wiring.port(end).kind == "whole":
             return Whole(value, self.valid(axis))
+        if axis and self.wiring.port(end).kind == "target":
+            return zero_padding(self.chunk.flags[axis] & UNLABELLED == 0, value)
         if axis is None and (own := self.wiring.axes[end.layer]):
             return jnp.broadcast_to(value, (self.valid(own).shape[0], *value.shape))
         return value

@@ -21,7 +21,7 @@ from nerv_jax.errors import (
     listing,
     nearest,
 )
-from nerv_jax.graph import checks, schedule
+from nerv_jax.graph import cautions, checks, schedule
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_connection, resolve
 from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
 from nerv_jax.graph.nested import as_layer
@@ -64,6 +64,7 @@ class Network:
         self._axes = dict(axes or {})
         self._wiring = Wiring(self.layers, self._connections, self._axes)
         self._order = schedule.components(self._wiring)
+        cautions.warn_of_early_pooling(self._wiring)
         self._plan = functools.cache(functools.partial(schedule.plan, self._wiring, self._order))
         self._compiled = jax.jit(self._execute, static_argnums=(0, 1))
 
@@ -131,8 +132,8 @@ class Network:
             inputs: one array a port: `[time, batch, dim]`, or integer ids `[time, batch]`.
                 A per-sequence input has no time axis.
             carry: from the chunk before; None starts every sequence afresh.
-            flags: `[time, batch]`, or a mapping from time axis to such. None means that every
-                frame is real. Outputs are zero on padding.
+            flags: `[time, batch]`, or a mapping to such from time axis or from `<input>[k]`. None
+                means that every frame is real. Outputs are zero on padding.
             key: turns dropout on.
             outputs: ports to return in place of `<output>`. Only what they need is run.
             reference: use the plain step-by-step interpreter.

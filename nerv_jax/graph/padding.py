@@ -19,7 +19,7 @@ def bucket_length(length: int) -> int:
     return -(-length // step) * step
 
 
-def sequence_flags(lengths: Sequence[int], steps: int, batch: int) -> np.ndarray:
+def sequence_flags(lengths: Sequence[int] | np.ndarray, steps: int, batch: int) -> np.ndarray:
     """Flags `[steps, batch]` for one whole sequence in each of the first slots."""
     sizes = np.pad(np.asarray(lengths, int), (0, batch - len(lengths)))[None]
     time = np.arange(steps)[:, None]
@@ -29,7 +29,7 @@ def sequence_flags(lengths: Sequence[int], steps: int, batch: int) -> np.ndarray
 
 def as_sequences(sequences: Sequence[Any], what: str) -> list[np.ndarray]:
     """Arrays `[time, ...]` of one frame shape and type, which empty ones take from the others."""
-    arrays = [np.asarray(sequence) for sequence in sequences]
+    arrays = list(map(_as_array, sequences))
     filled = [array for array in arrays if array.size] or arrays[:1]
     for number, array in enumerate(arrays):
         if array.ndim == 0 or array.dtype.kind in "OUS":
@@ -47,6 +47,13 @@ def as_sequences(sequences: Sequence[Any], what: str) -> list[np.ndarray]:
     dtype = np.result_type(*{array.dtype for array in filled})
     empty = np.zeros((0, *filled[0].shape[1:]), dtype)
     return [array.astype(dtype, copy=False) if array.size else empty for array in arrays]
+
+
+def _as_array(sequence: Any) -> np.ndarray:
+    try:
+        return np.asarray(sequence)
+    except ValueError:  # its parts differ in length
+        return np.array(None)
 
 
 def pad_sequences(arrays: Sequence[np.ndarray], steps: int, batch: int) -> np.ndarray:

@@ -10,6 +10,8 @@ from jax import Array, lax
 SEQ_NORM = 3
 SEQ_START = 4
 SEQ_END = 8
+# Ours: a real frame whose label is to be ignored.
+UNLABELLED = 16
 
 
 class Borders(NamedTuple):

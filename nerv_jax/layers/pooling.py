@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from nerv_jax.errors import check_choice
+from nerv_jax.errors import WiringError, check_choice
 from nerv_jax.kernels.borders import select, zero_padding
 from nerv_jax.layers.base import Context, Layer, Params, Port
 from nerv_jax.layers.registry import register
@@ -18,18 +18,25 @@ from nerv_jax.layers.registry import register
 class Pool(Layer):
     """`[time, batch, dim]` to `[batch, dim]`: the "last", "first", "mean", "sum" or "max" frame.
 
-    Only real frames count, and an empty sequence gives zeros.
+    "ends" is for `Bidirectional`: each direction's final state, which is the first half of the last
+    frame and the second half of the first. Only real frames count; an empty sequence gives zeros.
     """
 
     mode: str = "mean"
     finite: ClassVar[bool] = True
 
     def input_ports(self) -> Sequence[Port]:
-        check_choice("pooling mode", self.mode, ("last", "first", "mean", "sum", "max"))
+        check_choice("pooling mode", self.mode, ("last", "first", "mean", "sum", "max", "ends"))
         return [Port("input", None, "whole")]
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         values, valid = inputs[0]
+        if self.mode == "ends":
+            if values.shape[-1] % 2:
+                raise WiringError(f'"ends" takes two halves, but the width is {values.shape[-1]}.')
+            halves = zip(("last", "first"), jnp.split(values, 2, axis=-1), strict=True)
+            ends = [Pool(mode).apply(params, [(half, valid)], context) for mode, half in halves]
+            return jnp.concatenate(ends, axis=-1)
         if self.mode in ("mean", "sum"):
             total = zero_padding(valid, values).sum(axis=0)
             count = jnp.maximum(valid.sum(axis=0), 1).astype(values.dtype)

@@ -10,6 +10,8 @@ from nerv_jax.errors import UsageError
 class EpochSchedule:
     """Scales any optimiser's updates from epoch to epoch.
 
+    Where the trainer has a `monitor`, that stands for the validation loss.
+
     Attributes:
         decay_after: this many epochs run at the full rate, ...
         decay_divisor: ... and each later one divides it by this.

@@ -15,7 +15,8 @@ def picture(history: History, format: str) -> bytes:
     from matplotlib.ticker import MaxNLocator
 
     lines = [report.to_dict() for report in history]
-    names = ["loss", *(history[0].train_metrics if history else ())]
+    metrics = (name for r in history for name in (*r.train_metrics, *r.valid_metrics))
+    names = ["loss", *dict.fromkeys(metrics)]
     figure = Figure(figsize=(5.5 * len(names), 3.2), layout="constrained")
     for name, panel in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         for (label, colour), prefix in zip(_COLOURS.items(), ("train", "valid"), strict=True):

@@ -6,13 +6,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nerv_jax.errors import NervWarning, UsageError, check_count
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
+from nerv_jax.train.monitor import Monitor
 from nerv_jax.train.state import History, Report, TrainState
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Stopping:
     epochs: int
     patience: int | None
     callback: Callable[[TrainState, Report], object] | None
+    monitor: Monitor = field(default_factory=Monitor)
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
@@ -55,7 +57,8 @@ class Stopping:
             check_count("patience", self.patience)
 
     def is_done(self, history: History) -> bool:
-        is_stale = self.patience is not None and history.epochs_since_best >= self.patience
+        since = self.monitor.epochs_since_best(history)
+        is_stale = self.patience is not None and since >= self.patience
         return len(history) >= self.epochs or is_stale
 
 
@@ -69,9 +72,13 @@ def fit(
     """See `Trainer.fit`."""
     if stopping.patience and not training.validates:
         raise UsageError("Early stopping (patience) needs validation data.")
+    if stopping.monitor != Monitor() and not training.validates:
+        raise UsageError("monitor is a figure of validation, so it needs validation data.")
+    if folder:
+        folder.monitor = stopping.monitor
     if folder and folder.has_checkpoint:
         state = folder.restore(state, training.network, training.fresh_carry())
-        if not training.validates and folder.best_loss is not None:
+        if not training.validates and folder.best_cost is not None:
             raise UsageError(
                 f"Cannot resume {folder.path} without validation data, by which it chooses its "
                 "best epoch. Give the same again (--valid)."

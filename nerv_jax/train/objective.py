@@ -1,5 +1,7 @@
 """What is minimised and measured on one batch."""
 
+import functools
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from nerv_jax.data import labelling
 from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError, NervWarning, UsageError
 from nerv_jax.graph import checks
@@ -17,12 +20,12 @@ from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Axis
-from nerv_jax.kernels.borders import SEQ_NORM, zero_padding
+from nerv_jax.kernels.borders import SEQ_NORM, UNLABELLED, zero_padding
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.losses import Loss, Penalty
 
-Measure = Callable[[Any, Any, Array], Array]
+Measure = Callable[..., Array]
 LOSS = "loss"
 
 
@@ -47,10 +50,10 @@ class Objective:
         metrics: Mapping[str, Measure],
         outputs: Sequence[str] | None,
     ) -> None:
-        if reserved := {LOSS, "perplexity"} & set(metrics):
-            raise UsageError(f"The metric name {reserved.pop()!r} is taken. Choose another.")
         self.network, self.wiring = network, network.wiring
         self._measures = ({LOSS: loss} if loss else {}) | dict(metrics)
+        self._with_params = {name for name, f in self._measures.items() if _wants_params(f)}
+        self.loss_reads_params = LOSS in self._with_params
         makers = output_makers(network)
         self._penalties = [port for port, maker in makers.items() if isinstance(maker, Penalty)]
         self._losses = {} if loss else _loss_signs(network, makers)
@@ -74,6 +77,8 @@ class Objective:
     def prepare(self, batch: Batch) -> CheckedBatch:
         """Check a batch on the host, where an error can still say which value is at fault."""
         ports = len(self.wiring.inputs)
+        batch = labelling.as_taken(batch, self.wiring)
+        self._warn_of_guess(batch)
         arrays = (*batch.inputs, *batch.targets)
         if len(arrays) > ports and batch.targets and not self._measures:
             raise DataError(
@@ -103,10 +108,13 @@ class Objective:
         }
         sums: Sums = {}
         if self._losses:
-            total = sum((sign * values[p].sum() for p, sign in self._losses.items()), jnp.zeros(()))
-            sums[LOSS] = total, mask_of(data.chunk, axes[self._ports[0]]).sum()
+            masks = {port: _counted(data.chunk, axes[port]) for port in self._losses}
+            terms = (s * zero_padding(masks[p], values[p]).sum() for p, s in self._losses.items())
+            sums[LOSS] = sum(terms, jnp.zeros(())), masks[self._ports[0]].sum()
         for name, measure in self._measures.items():
-            mask = mask_of(data.chunk, axes[self._shown[0]])
+            if name in self._with_params:
+                measure = functools.partial(measure, params=params)
+            mask = _counted(data.chunk, axes[self._shown[0]])
             shown = [values[port] for port in self._shown]
             result = _measured(name, measure, shown, data, mask)
             if result.ndim == 0:
@@ -114,6 +122,21 @@ class Objective:
             sums[name] = _summed(name, result, shown, data, mask)
         penalties = (values[port].sum() for port in self._penalties)
         return sum(penalties, sums[LOSS][0]), (sums, carry)
+
+    def _warn_of_guess(self, batch: Batch) -> None:
+        if not self._shown or batch.layout != "guessed" or "" in self._warned:
+            return
+        shown = self.network.plan(self._shown).outputs
+        is_pooled = not any(self.wiring.axis(feed.source) for feed in shown)
+        if is_pooled and labelling.could_be_per_sequence(batch):
+            self._warned.add("")
+            warnings.warn(
+                "The targets are as long as their sequences, so your function gets them as "
+                "[time, batch], but the outputs are pooled. For [batch, n], give batch_sequences "
+                "labels='sequence'; labels='frame' keeps them so.",
+                NervWarning,
+                stacklevel=2,
+            )
 
     def _warn_of_scalar(self, name: str) -> None:
         if name not in self._warned:
@@ -159,6 +182,21 @@ def _has_likelihood(network: Network) -> bool:
 def mask_of(chunk: Chunk, axis: Axis) -> Array:
     """The real frames of a time axis, or the real sequences."""
     return chunk.present if axis is None else (chunk.flags[axis] & SEQ_NORM) != 0
+
+
+def _counted(chunk: Chunk, axis: Axis) -> Array:
+    real = mask_of(chunk, axis)
+    return real if axis is None else real & (chunk.flags[axis] & UNLABELLED == 0)
+
+
+def _wants_params(function: Measure) -> bool:
+    try:
+        arguments = inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    return (
+        "params" in list(arguments)[3:] and arguments["params"].default is inspect.Parameter.empty
+    )
 
 
 def _measured(

@@ -42,9 +42,14 @@ class Pass:
         *,
         epoch: int = 0,
         position: Position | None = None,
-        after_call: Callable[[StepState, CheckedBatch], None] | None = None,
+        after_call: Callable[[StepState, CheckedBatch, int], None] | None = None,
+        stretch: Callable[[int], int] | None = None,
     ) -> StepState:
-        """Take the batches after `position`, adding their results to `tally`."""
+        """Take the batches after `position`, adding their results to `tally`.
+
+        `after_call` is also told how many are done. No call spans batches whose numbers, from 0,
+        differ in their `stretch`.
+        """
         position = position or Position()
         data = [data] if isinstance(data, Batch) else data
         batches = self._prepared(data.epoch(epoch) if isinstance(data, Batches) else data, label)
@@ -53,8 +58,9 @@ class Pass:
         bar = progress_bar(
             label, total, unit="batch", show=self._progress, delay=0.5, done=position.batches
         )
+        done = position.batches
         with bar:
-            for stack, group in self._stacker(batches):
+            for stack, group in self._stacks(batches, done, stretch):
                 slots = self._devices.slots_for(stack.chunk.present.shape[-1])
                 carry = fitted_carry(self._objective, moving.carry, slots)
                 if carry is not moving.carry:
@@ -62,8 +68,9 @@ class Pass:
                 stack = self._devices.spread(self._objective.wiring, stack, lead=1)
                 moving, sums = self._many(moving, fixed, stack, len(group))
                 tally.add(sums, len(group))
+                done += len(group)
                 if after_call:
-                    after_call(moving, group[-1])
+                    after_call(moving, group[-1], done)
                 if tally.count:
                     bar.set_postfix_str(f"loss {tally.means()[LOSS]:.3f}", refresh=False)
                     bar.update(tally.batches - bar.n)
@@ -74,6 +81,15 @@ class Pass:
                 "after one pass: give a list, or an object that can be iterated again."
             )
         return moving
+
+    def _stacks(
+        self, batches: Iterator[CheckedBatch], done: int, stretch: Callable[[int], int] | None
+    ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
+        if stretch is None:
+            return self._stacker(batches)
+        numbers = itertools.count(done)
+        parts = itertools.groupby(batches, lambda _: stretch(next(numbers)))
+        return itertools.chain.from_iterable(self._stacker(part) for _, part in parts)
 
     def _prepared(self, data: Iterable[Any], label: str) -> Iterator[CheckedBatch]:
         for number, item in enumerate(data, start=1):

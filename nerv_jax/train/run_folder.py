@@ -1,6 +1,7 @@
 """Writing a run folder: one writer at a time, checkpoints in the background."""
 
 import json
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,6 +23,7 @@ from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.train import curves, snapshot
+from nerv_jax.train.monitor import Monitor
 from nerv_jax.train.state import History, TrainState
 
 
@@ -35,7 +37,10 @@ class RunFolder:
         self.path = path
         self.writes = jax.process_index() == 0
         self.model_metadata: Mapping[str, Any] = {}
-        self.best_loss: float | None = None
+        self.monitor = Monitor()
+        self.best_cost: float | None = None
+        # The model that the best checkpoint holds, where only a part of it trains.
+        self.whole: Callable[[Model], Model] | None = None
         self.is_taken_over = False
         self._writer, self._tensorboard = writer, tensorboard
         self._pending: Future[None] | None = None
@@ -80,7 +85,7 @@ class RunFolder:
                     raise UsageError("it holds another model.")
                 state = snapshot.restore(last.arrays.to_repo(), last.extra, like, carry)
                 if best := saved(self.path, layout.BEST):
-                    self.best_loss = orbax.open_checkpoint(best).extra.get("valid_loss")
+                    self.best_cost = self._cost_of(orbax.open_checkpoint(best).extra, state.history)
         except UsageError as error:
             raise UsageError(
                 f"Cannot resume {self.path}: {error} Use the run's own settings, or a new folder."
@@ -107,22 +112,25 @@ class RunFolder:
         self.wait()
         arrays, extra = snapshot.take(state, frozen)
         history, ends_epoch = state.history, not state.position.batches
-        loss, best = history[-1].valid_loss if ends_epoch else None, None
-        if ends_epoch and (self.best_loss is None or (loss is not None and loss <= self.best_loss)):
-            self.best_loss, best = loss, snapshot.on_host(model.params, frozen)
+        cost, best = self.monitor.cost(history[-1]) if ends_epoch else None, None
+        if ends_epoch and (self.best_cost is None or (cost is not None and cost <= self.best_cost)):
+            self.best_cost = cost
+            best = Model(model.network, snapshot.on_host(model.params, frozen), self.model_metadata)
+            best = self.whole(best) if self.whole else best
+        last = Model(model.network, arrays.select(list(model.params)), self.model_metadata)
 
         self.take_over(History(history[:-1] if ends_epoch else history))
 
-        def write_checkpoint(name: str, repo: Any, extra: Any) -> None:
-            held = Model(model.network, repo.select(list(model.params)), self.model_metadata)
-            described = held if _can_save(model.network) else None
+        def write_checkpoint(name: str, held: Model, repo: Any, extra: Any) -> None:
+            described = held if _can_save(held.network) else None
             orbax.write_repo(self.path / name, repo, extra=extra, model=described, overwrite=True)
 
         def write() -> None:
             # The last checkpoint decides where a resumed run goes on, so the best comes before it.
             if best is not None:
-                write_checkpoint(layout.BEST, best, {"epoch": len(history), "valid_loss": loss})
-            write_checkpoint(layout.LAST, arrays, extra)
+                notes = {"epoch": len(history), "valid_loss": history[-1].valid_loss}
+                write_checkpoint(layout.BEST, best, best.params, notes)
+            write_checkpoint(layout.LAST, last, arrays, extra)
             if ends_epoch:
                 self._write_history(history)
                 self._log(history[-1].to_dict())
@@ -134,6 +142,13 @@ class RunFolder:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+
+    def _cost_of(self, notes: Mapping[str, Any], history: History) -> float | None:
+        """The monitored figure of the best checkpoint, which a kill may leave an epoch ahead."""
+        if self.monitor == Monitor() or notes.get("valid_loss") is None:
+            return notes.get("valid_loss")
+        is_ahead = notes["epoch"] > len(history)
+        return math.inf if is_ahead else self.monitor.cost(history[notes["epoch"] - 1])
 
     def _write_history(self, history: History) -> None:
         if history:

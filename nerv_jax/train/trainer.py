@@ -1,5 +1,6 @@
 """`Trainer`: a network, an optimiser, and the loops around them."""
 
+import copy
 import dataclasses
 import functools
 import sys
@@ -12,8 +13,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from nerv_jax.data.batch import Batch, as_batch
-from nerv_jax.errors import UsageError, check_choice, check_kind, listing
+from nerv_jax.data.batch import Batch, Batches, as_batch
+from nerv_jax.errors import UsageError, check_choice, check_count, check_kind, listing
 from nerv_jax.files.paths import PathLike
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
@@ -27,9 +28,12 @@ from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.dispatch import Tally, diverged
 from nerv_jax.train.fit import Stopping, Training, Watcher, fit
+from nerv_jax.train.host_metrics import HostMetric, measured
+from nerv_jax.train.monitor import Monitor
 from nerv_jax.train.objective import LOSS, CheckedBatch, Measure, Objective, Sums
 from nerv_jax.train.passes import Pass, batch_mark, fitted_carry, only_carry
 from nerv_jax.train.state import Average, Evaluation, History, Position, Report, TrainState
+from nerv_jax.train.step_calls import OnStep, StepCalls
 from nerv_jax.train.update import EpochConstants, StepState, Update
 
 if TYPE_CHECKING:
@@ -43,7 +47,9 @@ class Trainer:
         optimizer: one of `nj.optim`, or any Optax optimiser.
         loss: `(outputs, targets, mask)` to a value a frame `[time, batch]`, a value a sequence
             `[batch]`, or, with a warning, their masked sum. By default the outputs are the loss.
-        metrics: name to a function of the same form, reported as its mean.
+            A function with a fourth argument named `params` also gets the parameters, by id.
+        metrics: name to a function of the same form, reported as its mean; or to an `ErrorRate`
+            or a `SequenceMetric`, which only evaluation reports.
         outputs: the ports that those functions see. By default the network's outputs, with the
             prediction in place of a loss layer. One output or target is passed bare.
         frozen: ids or globs of parameters that must not move.
@@ -55,6 +61,10 @@ class Trainer:
             bfloat16 on a GPU that has it and float32 elsewhere; evaluation is always in float32.
         data_parallel: divide the batch among all devices, of all processes.
         progress: show progress bars on stderr.
+        monitor: the validation figure that picks the best epoch, and that `patience` and
+            `schedule` go by: "loss", the name of an `ErrorRate`, or "min NAME" or "max NAME".
+        on_step: in `epoch` and `fit`, is called after `every` so many steps with the state and a
+            dict of the mean "loss" and metrics since the last call, or since the epoch began.
     """
 
     def __init__(
@@ -63,7 +73,7 @@ class Trainer:
         optimizer: optax.GradientTransformation | optax.MultiSteps,
         *,
         loss: Measure | None = None,
-        metrics: Mapping[str, Measure] | None = None,
+        metrics: Mapping[str, Measure | HostMetric] | None = None,
         outputs: Sequence[str] | None = None,
         frozen: Patterns = (),
         reduction: str | None = None,
@@ -72,6 +82,9 @@ class Trainer:
         tuning: Tuning | None = None,
         data_parallel: bool = False,
         progress: bool = True,
+        monitor: str = "loss",
+        on_step: OnStep | None = None,
+        every: int = 100,
     ) -> None:
         check_kind("network", network, Network, "a Network, such as model.network")
         check_kind("metrics", metrics or {}, Mapping, "a dict from name to function")
@@ -81,7 +94,15 @@ class Trainer:
         self._progress = progress
         self._rule = as_rule(optimizer)
         self._schedule = schedule or EpochSchedule()
-        self._objective = Objective(network, loss, metrics or {}, outputs)
+        check_count("every", every)
+        self._on_step, self._every = on_step, every
+        given = dict(metrics or {})
+        if reserved := {LOSS, "perplexity"} & set(given):
+            raise UsageError(f"The metric name {reserved.pop()!r} is taken. Choose another.")
+        self._monitor = Monitor.named(monitor, given)
+        self._host_metrics = {k: v for k, v in given.items() if isinstance(v, HostMetric)}
+        measures = {k: v for k, v in given.items() if not isinstance(v, HostMetric)}
+        self._objective = Objective(network, loss, measures, outputs)
         self._devices = Devices(data_parallel)
         reduction = reduction or self._rule.reduction or "batch"
         check_choice("reduction", reduction, ("sum", "batch", "tokens"))
@@ -154,9 +175,13 @@ class Trainer:
         fixed = self._checked(params)
         if self._devices.everywhere:
             fixed = self._devices.private_copy(fixed)
+        if self._host_metrics and not isinstance(data, Batches):  # it is gone through twice
+            data = [data] if isinstance(data, Batch) else list(map(copy.deepcopy, data))
         tally = Tally(0, (), None)
         self._evaluation.run(only_carry(), fixed, data, tally, "evaluation")
         metrics = tally.means()
+        if self._host_metrics:
+            metrics |= measured(self._host_metrics, Model(self.network, ParamRepo(fixed)), data)
         return Evaluation(metrics.pop(LOSS), tally.count, metrics)
 
     def fit(
@@ -179,14 +204,14 @@ class Trainer:
             run: a new folder for checkpoints, metrics and curves; `load_model(run)` gives the
                 best epoch. Ctrl-C and SIGTERM save before they stop.
             callback: gets the state and report after each epoch, and returns True to stop.
-            patience: stop after this many epochs without a better validation loss.
+            patience: stop after this many epochs without a better `monitor`.
             resume: go on from the last checkpoint in `run`, if there is one, and not `state`.
             checkpoint_minutes: the time between checkpoints within an epoch.
             tensorboard: also log to `run/tensorboard` (needs the extra `tensorboard`).
         """
         from nerv_jax.train.run_folder import open_run
 
-        stopping = Stopping(epochs, patience, callback)
+        stopping = Stopping(epochs, patience, callback, self._monitor)
         training = training_on(self, train, valid)
         if run is None:
             if resume or tensorboard:
@@ -236,13 +261,20 @@ class Trainer:
             )
             return dataclasses.replace(_moved(state, moving), position=here)
 
-        def after_call(moving: StepState, last: CheckedBatch) -> None:
+        calls = None
+        if self._on_step:
+            calls = StepCalls(self._on_step, self._every, int(state.step) - position.batches, tally)
+
+        def after_call(moving: StepState, last: CheckedBatch, done: int) -> None:
+            if calls and calls.is_due(done):  # the next call would donate what the user keeps
+                calls.call(snapshot(self._devices.private_copy(moving), last))
             if watcher:
                 watcher(functools.partial(snapshot, moving, last))
 
         moving = self._training.run(
             moving, fixed, train, tally, label,
             epoch=state.epoch, position=position, after_call=after_call,
+            stretch=calls.due if calls else None,
         )  # fmt: skip
         speed = tally.count / (time.perf_counter() - started)
         return self._finish(_moved(state, moving._replace(carry=None)), tally, speed, valid)
@@ -272,7 +304,7 @@ class Trainer:
         )
         history = History([*state.history, report])
         average = state.average
-        if average is None and self._schedule.starts_averaging(history.valid_losses):
+        if average is None and self._schedule.starts_averaging(self._monitor.costs(history)):
             average = Average(state.params, jnp.zeros((), jnp.int32))
         return dataclasses.replace(
             state, history=history, position=Position(), average=average
@@ -283,7 +315,7 @@ class Trainer:
         return moving, EpochConstants(state.key, self._rate_scale(state), state.epoch)
 
     def _rate_scale(self, state: TrainState) -> float:
-        return float(self._schedule.rate_scale(state.epoch, state.history.valid_losses))
+        return float(self._schedule.rate_scale(state.epoch, self._monitor.costs(state.history)))
 
     def _checked(self, params: Mapping[str, Array]) -> dict[str, Array]:
         return checks.needed_params(self.network.wiring, list(self.network.layers), params)

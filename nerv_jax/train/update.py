@@ -105,7 +105,7 @@ class Update:
 
     def row_tables(self) -> dict[str, str]:
         """Layer name to parameter id, for the embeddings that can be updated by rows."""
-        if not self.rule.takes_rows or self.tuning.reference:
+        if not self.rule.takes_rows or self.tuning.reference or self.objective.loss_reads_params:
             return {}
         wiring, plan = self.objective.wiring, self.objective.plan(self.tuning)
         uses = Counter(id for ids in wiring.param_ids.values() for id in ids.values())

@@ -28,7 +28,7 @@ from nerv_jax.errors import (
 )
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats import registry
-from nerv_jax.formats.api import save_model
+from nerv_jax.formats.api import load_model, save_model
 from nerv_jax.graph.connections import OUTPUT
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
@@ -43,8 +43,10 @@ from nerv_jax.toolkits.speech.batches import FrameBatches
 from nerv_jax.toolkits.speech.features import reading
 from nerv_jax.toolkits.speech.features.labels import LabelMap, open_labels
 from nerv_jax.toolkits.speech.loss import FrameLoss
+from nerv_jax.train.fit import Stopping, fit
+from nerv_jax.train.run_folder import open_run
 from nerv_jax.train.state import History, Report, TrainState
-from nerv_jax.train.trainer import Trainer
+from nerv_jax.train.trainer import Trainer, training_on
 
 Labels = PathLike | Mapping[str, Any]
 
@@ -73,6 +75,8 @@ def fine_tune(
     allow_commands: bool = False,
     on_epoch: Callable[[Report], object] | None = None,
     progress: bool = True,
+    run: PathLike | None = None,
+    resume: bool = False,
 ) -> tuple[Model, History]:
     """Minimise the cross-entropy of frames; gives the model and a report for each epoch.
 
@@ -91,6 +95,8 @@ def fine_tune(
             The rule is `optim.kaldi` unless `method` names another; `weight_decay` is its L2.
         allow_commands: run the shell commands in specifiers and in script files.
         on_epoch: is called with each report, whose metrics hold the frame "accuracy".
+        run: a run folder, as for `Trainer.fit`; `load_model(run)` gives the whole best model.
+        resume: go on from the last checkpoint in `run`, with the same model, data and settings.
     """
     settings = [settings] if isinstance(settings, str) else list(settings)
     has_rate = config is not None
@@ -103,6 +109,8 @@ def fine_tune(
         raise ConfigError("The model comes from its file. Leave model_config and text out.")
     if valid_labels is not None and valid_features is None:
         raise UsageError("Held-out labels need their features (--valid).")
+    if resume and run is None:
+        raise UsageError("Resuming needs the run folder. Give run= (--run).")
     start = models.as_model(model)
     if out is not None:
         out_format = out_format or _format_for(out, model, start)
@@ -120,24 +128,32 @@ def fine_tune(
         size = config.run.eval_batch_size or options.batch_size
         valid = task.batches(task.examples(valid_features, known), size, None, drop_rest=False)
     trainer = task.trainer(config.replace(opt_config=options), progress)
-    best = [start.params]
+    batches = task.batches(train, options.batch_size, seed if shuffle else None, drop_rest=True)
+    best = [start]
+
+    def whole(part: Model) -> Model:
+        params = start.params.to(HOST).replace(dict(part.params.to(HOST)))
+        return dataclasses.replace(start, params=params)
 
     def after_epoch(state: TrainState, report: Report) -> None:
-        if state.history.epochs_since_best == 0:
-            best[0] = start.params.to(HOST).replace(dict(trainer.model(state).params.to(HOST)))
+        if run is None and state.history.epochs_since_best == 0:
+            best[0] = whole(trainer.model(state))
         if on_epoch:
             on_epoch(report)
 
     params = start.params.select(list(trainer.network.param_shapes))
-    _, history = trainer.fit(
+    state, training = (
         trainer.init(jax.random.key(seed), params),
-        task.batches(train, options.batch_size, seed if shuffle else None, drop_rest=True),
-        valid,
-        epochs=epochs,
-        patience=config.run.patience or None,
-        callback=after_epoch,
+        training_on(trainer, batches, valid),
     )
-    tuned = dataclasses.replace(start, params=best[0])
+    stopping = Stopping(epochs, config.run.patience or None, after_epoch)
+    if run is None:
+        history, tuned = fit(training, state, stopping)[1], best[0]
+    else:
+        with open_run(run, resume=resume, tensorboard=config.run.tensorboard) as folder:
+            folder.whole = whole
+            history = fit(training, state, stopping, folder, config.run.checkpoint_minutes)[1]
+        tuned = whole(load_model(run))
     if out is not None:
         save_model(out, tuned, out_format, overwrite=overwrite)
     return tuned, history

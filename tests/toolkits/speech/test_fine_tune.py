@@ -146,3 +146,18 @@ def test_refusals_come_before_training(changes, message):
 def test_unaligned_utterances_are_left_out_with_a_warning():
     with pytest.warns(NervWarning, match="no labels for 'utt1'.* and 8 more"):
         fine_tune(MLP, TRAIN, {"utt0": labels(TRAIN)["utt0"]}, epochs=1)
+
+
+def test_a_run_folder_holds_the_whole_model_and_resumes():
+    start = model_of(Splice(4, (0, 1)), L.Affine(8, 3), L.Softmax())
+    unbroken, history = tune(start)
+    tune(start, epochs=1, run="run")
+    resumed, continued = tune(start, run="run", resume=True, out="tuned.nnet")
+    assert continued.valid_losses == history.valid_losses
+    assert resumed.params == unbroken.params
+    for path in ("run", "tuned.nnet"):
+        assert held_out(nj.load_model(path))[0] == pytest.approx(
+            min(history.valid_losses), abs=1e-5
+        )
+    with pytest.raises(nj.NervError, match="Give run="):
+        tune(start, resume=True)

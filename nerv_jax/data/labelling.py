@@ -1,0 +1,92 @@
+"""The targets of whole sequences: what kind they are, and how a network takes them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nerv_jax.data.batch import Batch
+from nerv_jax.errors import DataError
+from nerv_jax.graph import padding
+from nerv_jax.graph.wiring import Wiring
+from nerv_jax.kernels.borders import UNLABELLED
+
+Column = list[np.ndarray]
+
+
+def guess(inputs: Sequence[Column], targets: Sequence[Any]) -> str:
+    """Whether targets are of each "frame" or of each "sequence", by their shapes."""
+    shapes = [np.shape(target) for target in targets]
+    if _beside(inputs, [shape[0] if shape else -1 for shape in shapes]) is not None:
+        return "frame"
+    is_vector = len(shapes[0]) == 1 and np.asarray(targets[0]).dtype.kind == "f"
+    return "sequence" if not shapes[0] or (is_vector and len(set(shapes)) == 1) else "frame"
+
+
+def column(inputs: Sequence[Column], targets: Sequence[Any], kind: str, ignore: int | None) -> Any:
+    """A list of arrays for labels of frames, and else one array."""
+    if kind == "sequence":
+        for number, target in enumerate(map(np.asarray, targets)):
+            if target.shape != np.shape(targets[0]) or target.dtype.kind in "OUS":
+                raise DataError(
+                    f"targets[{number}] is {target.dtype}{list(target.shape)}, but labels of "
+                    "sequences must be numbers, or vectors of one size."
+                )
+        _check_ignorable(np.asarray(targets), ignore)
+        return np.asarray(targets)
+    wanted = padding.as_sequences(targets, "targets")
+    _check_ignorable(wanted[0], ignore)
+    if kind == "frame":
+        repair = " If that is meant, give labels='sequence' or labels='free'."
+        frames = _beside(inputs, list(map(len, wanted))) or inputs[-1]
+        padding.check_frame_targets(frames, wanted, repair)
+        return wanted
+    if ignore is not None:
+        wanted = [ids[ids != ignore] for ids in wanted]
+    padded = np.full((len(wanted), max(1, *map(len, wanted))), -1, np.int32)
+    for number, ids in enumerate(wanted):
+        if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
+            raise DataError(f"With labels='free', targets[{number}] must be integer ids [n].")
+        padded[number, : len(ids)] = ids
+    return padded
+
+
+def without_ignored(columns: list[Any], ignore: int) -> list[Any]:
+    """The columns without the sequences whose one label, in the last, is `ignore`."""
+    kept = np.flatnonzero(columns[-1] != ignore)
+    if not len(kept):
+        raise DataError(f"Every label is {ignore}, so there are no sequences to batch.")
+    return [[own[n] for n in kept] if isinstance(own, list) else own[kept] for own in columns]
+
+
+def as_taken(batch: Batch, wiring: Wiring) -> Batch:
+    """`batch`, with a target that `batch_sequences` laid out turned as its port takes it."""
+    port = len(batch.inputs) + len(batch.targets) - 1
+    if batch.layout is None or port >= len(wiring.inputs):
+        return batch
+    end, target = wiring.inputs[port], batch.targets[-1]
+    axis, flags = wiring.axis(end), batch.flags
+    if batch.layout == "guessed" and axis is None and could_be_per_sequence(batch):
+        return Batch(batch.inputs, target[: batch.lengths.max()].T, flags, batch.present)
+    if batch.layout == "free" and axis not in (None, *map(wiring.axis, wiring.inputs[:port])):
+        flags = flags if isinstance(flags, Mapping) else {str(wiring.inputs[0]): flags}
+        own = padding.sequence_flags((target >= 0).sum(axis=1), target.shape[1], len(target))
+        return Batch(batch.inputs, np.maximum(target.T, 0), {**flags, str(end): own}, batch.present)
+    return batch
+
+
+def could_be_per_sequence(batch: Batch) -> bool:
+    """Whether a target that was taken for a number a frame may be a vector a sequence."""
+    if batch.layout != "guessed" or batch.targets[-1].ndim != 2:
+        return False
+    is_even = len(set(batch.lengths[batch.present].tolist())) == 1
+    return is_even and not (batch.main_flags & UNLABELLED).any()
+
+
+def _beside(inputs: Sequence[Column], lengths: list[int]) -> Column | None:
+    return next((own for own in inputs if list(map(len, own)) == lengths), None)
+
+
+def _check_ignorable(labels: np.ndarray, ignore: int | None) -> None:
+    if ignore is not None and (labels.ndim != 1 or (labels.size and labels.dtype.kind not in "iu")):
+        raise DataError("ignore= is for labels that are integer ids, and these are not.")
