@@ -27,6 +27,7 @@ def train(
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a config field.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out or --run.")] = False,
+    tune: Annotated[bool, Option("--tune", help="First find the fastest kernels here.")] = False,
     model: Annotated[Path | None, Option(help="A TNet or Kaldi model to fine-tune.")] = None,
     labels: Annotated[str | None, Option(help="Frame labels for --train: MLF or ark.")] = None,
     valid_labels: Annotated[str | None, Option(help="Frame labels for --valid.")] = None,
@@ -58,7 +59,7 @@ def train(
         changes += [] if epochs is None else [f"run.epochs={epochs}"]
         changes += [] if unit is None else [f"text.unit={unit}"]
         train_language_model(
-            train, valid, out=out, config=config, settings=changes, resume=resume,
+            train, valid, out=out, config=config, settings=changes, resume=resume, tune=tune,
             callback=lambda _, report: _print(report, "perplexity"),
         )  # fmt: skip
         return
@@ -66,7 +67,7 @@ def train(
     from nerv_jax.config.classes import TrainerConfig
     from nerv_jax.config.recipe import find_config
 
-    _refuse({"unit": unit}, "is for language models, not for --model")
+    _refuse({"unit": unit, "tune": tune}, "is for language models, not for --model")
     if labels is None:
         raise UsageError("Fine-tuning needs --labels, with a class for each frame of --train.")
     recipe = TrainerConfig.from_file(find_config(config)) if config else None

@@ -3,6 +3,7 @@
 MARKER = "run.json"
 LOCK = ".lock"
 CONFIG = "config.toml"
+TUNING = "tuning.json"
 METRICS = "metrics.jsonl"
 CURVES = "curves.png"
 TENSORBOARD = "tensorboard"

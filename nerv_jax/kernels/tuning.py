@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from nerv_jax.errors import check_choice, check_count
+from nerv_jax.errors import check_choice, check_count, check_kind
 from nerv_jax.kernels.precision import call_with_exact_products
 
 _Result = TypeVar("_Result")
@@ -50,6 +50,7 @@ class Tuning:
             check_choice("precision", self.precision, _PRECISIONS)
         if self.loop is not None:
             check_choice("loop", self.loop, ("native", "portable"))
+        check_kind("wavefront", self.wavefront, bool | None, "True or False")
         for name in ("unroll", "pad_to", "max_logits"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

@@ -22,7 +22,7 @@ from nerv_jax.params.blocks import blocks
 from nerv_jax.train.fit import Stopping, fit
 from nerv_jax.train.run_folder import RunFolder, open_run
 from nerv_jax.train.state import History, Report, TrainState
-from nerv_jax.train.trainer import Trainer, training_on
+from nerv_jax.train.trainer import Trainer, share_tuning, training_on
 
 _LOG = logging.getLogger("nerv_jax")
 _EVALUATION_FRAMES = 1024
@@ -40,13 +40,14 @@ def train_language_model(
     config: TrainerConfig | PathLike | None = None,
     settings: Iterable[str] = (),
     resume: bool = False,
+    tune: bool = False,
     callback: Callable[[TrainState, Report], object] | None = None,
 ) -> History:
     """Train on a text file with one sentence a line, and keep the run in the folder `out`.
 
     `config` is a `TrainerConfig`, its file, or a recipe's name; by default the recipe "default",
-    or the run's own when resuming. `settings` are `KEY=VALUE` changes to it. What it finds in the
-    text goes to the logger "nerv_jax".
+    or the run's own when resuming. `settings` are `KEY=VALUE` changes to it. `tune` begins with
+    `Trainer.tune`. What it finds in the text goes to the logger "nerv_jax".
     """
     for path in filter(None, (train, valid)):
         if not existing(path).is_file():
@@ -79,6 +80,7 @@ def train_language_model(
         versioned = config.replace(format_version=config.format_version)
         folder.keep(layout.CONFIG, versioned.to_toml().encode())
         folder.keep(vocabularies.FILE_NAME, vocabulary.to_json())
+        share_tuning(trainer, folder, next(iter(train_data)) if tune else None)
         training = training_on(trainer, train_data, valid_data)
         return fit(training, state, stopping, folder, config.run.checkpoint_minutes)[1]
 

@@ -16,6 +16,7 @@ from jax import Array
 from nerv_jax.data.batch import Batch, Batches, as_batch
 from nerv_jax.errors import UsageError, check_choice, check_count, check_kind, listing
 from nerv_jax.files.paths import PathLike
+from nerv_jax.formats.run_layout import TUNING
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
@@ -34,10 +35,13 @@ from nerv_jax.train.objective import LOSS, CheckedBatch, Measure, Objective, Sum
 from nerv_jax.train.passes import Pass, batch_mark, fitted_carry, only_carry
 from nerv_jax.train.state import Average, Evaluation, History, Position, Report, TrainState
 from nerv_jax.train.step_calls import OnStep, StepCalls
+from nerv_jax.train.trials import choose
+from nerv_jax.train.tuned import TunedUpdate, read_choices
 from nerv_jax.train.update import EpochConstants, StepState, Update
 
 if TYPE_CHECKING:
     from nerv_jax.config.classes import TrainerConfig
+    from nerv_jax.train.run_folder import RunFolder
 
 
 class Trainer:
@@ -118,8 +122,7 @@ class Trainer:
             clip_errors,
             (tuning or Tuning()).for_training(),
         )
-        self._one_step = jax.jit(self._update, out_shardings=self._devices.everywhere)
-        self._training = Pass(self._update, self._objective, self._devices, progress)
+        self._use(TunedUpdate(self._update, self._devices.count, {}))
         self._evaluation = Pass(self._evaluate_batch, self._objective, self._devices, progress)
 
     @classmethod
@@ -218,7 +221,23 @@ class Trainer:
                 raise UsageError("resume and tensorboard need a run folder. Give run=.")
             return fit(training, state, stopping)
         with open_run(run, resume=resume, tensorboard=tensorboard) as folder:
+            share_tuning(self, folder)
             return fit(training, state, stopping, folder, checkpoint_minutes)
+
+    def tune(self, batch: Batch) -> Tuning:
+        """Time the choices of kernels that `tuning` leaves open, and keep the fastest.
+
+        Each is checked against the reference, and costs a compilation. The choice holds for
+        training on batches of this shape on this device, and `fit` records it in its run folder.
+        Give the result as `tuning=` to use it for every shape.
+        """
+        data = self._objective.prepare(as_batch(batch))
+        data = self._devices.spread(self.network.wiring, data, lead=0)
+        name = self._tuned.name_of(data)
+        if name not in self._tuned.choices:
+            shows = self._progress and jax.process_index() == 0
+            self._use(self._tuned.adding({name: choose(self._update, self._devices, data, shows)}))
+        return self._tuned.at(name).tuning
 
     def model(self, state: TrainState) -> Model:
         """The model that validation sees: with averaged weights, if they are being averaged."""
@@ -236,7 +255,14 @@ class Trainer:
         """
         from nerv_jax.train.description import describe
 
-        return describe(self._update, chunk_size, batch_size, self._devices.count)
+        check_count("batch_size", batch_size)
+        update = self._tuned.at(self._tuned.name(self._devices.slots_for(batch_size), [chunk_size]))
+        return describe(update, chunk_size, batch_size, self._devices.count)
+
+    def _use(self, tuned: TunedUpdate) -> None:
+        self._tuned = tuned
+        self._one_step = jax.jit(tuned, out_shardings=self._devices.everywhere)
+        self._training = Pass(tuned, self._objective, self._devices, self._progress)
 
     def _epoch(
         self,
@@ -342,6 +368,19 @@ def training_on(
         fresh_carry=lambda: fitted_carry(trainer._objective, None, 1),
         anyone=trainer._devices.anyone,
     )
+
+
+def share_tuning(trainer: Trainer, folder: "RunFolder", batch: Batch | None = None) -> None:
+    """Take the choices of a run that goes on, tune for a `batch`, and record them all there."""
+    file = folder.path / TUNING
+    if folder.has_checkpoint and file.exists():
+        tuned = trainer._tuned.adding(read_choices(file))
+        if tuned.choices != trainer._tuned.choices:
+            trainer._use(tuned)
+    if batch is not None:
+        trainer.tune(batch)
+    if trainer._tuned.choices or file.exists():
+        folder.keep(TUNING, trainer._tuned.to_json())
 
 
 def _moved(state: TrainState, moving: StepState) -> TrainState:

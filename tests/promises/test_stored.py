@@ -30,6 +30,16 @@ def test_a_run_folder_scores_and_resumes_in_mid_epoch(tmp_path):
     assert [report.valid_loss for report in history] == pytest.approx(EXPECTED["losses"], abs=1e-4)
 
 
+@pytest.mark.slow
+def test_a_tuned_run_resumes_with_its_own_choice(tmp_path):
+    run = shutil.copytree(V1 / "run", tmp_path / "run")
+    record = shutil.copy(V1 / "tuning.json", run)
+    text = V1 / "text.txt"
+    history = nj.train_language_model(text, text, out=run, resume=True, tune=True)
+    assert [report.valid_loss for report in history] == pytest.approx(EXPECTED["losses"], abs=1e-4)
+    assert json.loads(Path(record).read_text()) == json.loads((V1 / "tuning.json").read_text())
+
+
 def test_configs_of_every_spelling_open_alike():
     toml, *others = (nj.TrainerConfig.from_file(V1 / f"config.{s}") for s in ("toml", "txt", "bin"))
     assert others == [toml, toml]
