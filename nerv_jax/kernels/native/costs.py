@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nerv_jax.kernels.native.description import Kernel, Outer, Phase, Product, Sweep, cost
 
 _MEETING_CYCLES = 500  # for threads to wait for each other, and fetch each other's results
-_CACHED_BYTES = 384 << 10  # of weights that stay in a core's own cache
+CACHED_BYTES = 384 << 10  # of weights that stay in a core's own cache
 _CACHED_RATE, _SHARED_RATE = 24, 12  # bytes a cycle, from that cache and from the next
 _PACKING_RATE = 1.5
 _XLA_STEP_CYCLES, _XLA_PRODUCT_CYCLES = 200, 1500  # what its loop spends on calls, at each step
@@ -33,7 +33,7 @@ def phase_cycles(phases: Sequence[Phase], rows: int, threads: int, machine: Mach
     """For `threads` threads to share the phases on `rows` rows, at two instructions a cycle."""
     items: list[Sweep | Product | Outer] = [item for phase in phases for item in phase]
     size = matrix_bytes(items) / threads
-    reading = size / (_CACHED_RATE if size <= _CACHED_BYTES else _SHARED_RATE)
+    reading = size / (_CACHED_RATE if size <= CACHED_BYTES else _SHARED_RATE)
     products = max(reading, rows * size / 4 / machine.lanes / 2)
     vectors = sum(
         _instructions(item) * -(-item.stores[0].length // machine.lanes)

@@ -168,12 +168,19 @@ def buffer_written(task: Task) -> Buffer:
 
 
 _COSTLY = frozenset(("exp", "expm1", "logistic", "tanh", "log", "log1p", "erf", "erfc"))
+# These are rare in a cell, so they are the C library's, one element at a time.
+FROM_LIBRARY = {
+    name: f"{name}f"
+    for name in (
+        "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh",
+        "atanh", "cbrt", "exp2", "pow",
+    )
+} | {"rem": "fmodf"}  # fmt: skip
 
 
 def cost(terms: Iterable[Term]) -> int:
     """About how many vector instructions the terms take together."""
     functions = [term.function for term in in_order(terms) if isinstance(term, Apply)]
     return sum(
-        16 if name in _COSTLY else 150 if name.endswith("f") and name != "erf" else 1
-        for name in functions
+        16 if name in _COSTLY else 150 if name in FROM_LIBRARY.values() else 1 for name in functions
     )

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nerv_jax.kernels.native.costs import Machine, matrix_bytes, phase_cycles
+from nerv_jax.kernels.native.costs import CACHED_BYTES, Machine, matrix_bytes, phase_cycles
 from nerv_jax.kernels.native.description import (
     Buffer,
     Kernel,
@@ -22,15 +22,21 @@ _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns ra
 _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
 _MOST_PIECES, _PIECE_PANELS, _PIECE_BYTES = 16, 8, 1 << 18
-_PANEL_BYTES = 20 << 10  # of an operand that stays in the first cache while the other passes
+# Of an operand that stays in a cache while the other passes: the first, but with 16 lanes the
+# second, since what the first holds of so wide a panel does not pay for storing the sums.
+_PANEL_BYTES, _WIDE_PANEL_BYTES = 20 << 10, 88 << 10
 
 
 class Tile(NamedTuple):
-    """The sums that a product keeps in registers, and how deep it goes before it stores them."""
+    """The sums that a product keeps in registers, and how deep it goes before it stores them.
+
+    For each step of its depth, it fetches `fetched` bytes of the weight's next panel ahead.
+    """
 
     rows: int
     columns: int
     depth: int
+    fetched: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,8 @@ class Division:
 
 def divide(kernel: Kernel, machine: Machine) -> Division:
     """The choices depend on the shapes and the machine alone, so results are repeatable."""
-    is_private = matrix_bytes(kernel.work()) <= _PRIVATE_WEIGHT_BYTES
+    weight_bytes = matrix_bytes(kernel.work())
+    is_private = weight_bytes <= _PRIVATE_WEIGHT_BYTES
     teams, members, shares_steps = _threads(kernel, machine, is_private)
     most_rows = _MOST_PRIVATE_ROWS if is_private else _MOST_SHARED_ROWS
     group_rows = _over(kernel.rows, teams * _over(kernel.rows, teams * most_rows))
@@ -92,9 +99,13 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
         elif isinstance(item, Product):
             is_each_step = any(item in phase for phase in kernel.loop)
             height = group_rows * (1 if is_each_step else block_steps)
-            tiles[item] = _best_tile(height, item.width, item.depth, machine, 0)
-            offsets[item.weight] = end
-            columns = _whole(item.width, tiles[item].columns)
+            tile = _best_tile(height, item.width, item.depth, machine, 0)
+            # The processor follows one pass over the weights by itself, but it would leave the
+            # first of several tiles to wait for the whole panel. They share the fetching instead.
+            if height > tile.rows and weight_bytes > CACHED_BYTES:
+                tile = tile._replace(fetched=_over(4 * tile.columns, _over(height, tile.rows)))
+            tiles[item], offsets[item.weight] = tile, end
+            columns = _whole(item.width, tile.columns)
             end += _whole(4 * item.heads * item.depth * columns, LINE)
     first = end
     # A product on a block works in whole tiles, and may pass its last row.
@@ -161,7 +172,8 @@ def _best_tile(height: int, width: int, depth: int, machine: Machine, left_bytes
     ]
     rows, vectors = min(shapes, key=total)
     columns = vectors * machine.lanes
-    deepest = depth if height <= rows else max(1, _PANEL_BYTES // (4 * columns + left_bytes))
+    panel_bytes = _WIDE_PANEL_BYTES if machine.lanes >= 16 else _PANEL_BYTES
+    deepest = depth if height <= rows else max(1, panel_bytes // (4 * columns + left_bytes))
     return Tile(rows, columns, _over(depth, _over(depth, deepest)))
 
 

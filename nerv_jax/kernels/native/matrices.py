@@ -90,11 +90,13 @@ def emit_product(
             if low:  # the first part takes the short tile too
                 ranges.append((low, (tall, tall + 1 - code.minimum(part if by_rows else 0, 1))))
             for height, numbers in ranges:
-                function = _tile(code.module, height, columns, lanes, a.row, a.column, b.row, c.row)
+                strides = (a.row, a.column, b.row, c.row, tile.fetched)
+                function = _tile(code.module, height, columns, lanes, *strides)
                 with code.loop(*numbers) as number:
                     first = number * tile.rows
                     places = [code.at(left, first * a.row), right, code.at(sums, first * c.row)]
-                    code.builder.call(function, [*places, depth, goes_on])
+                    ahead = (b.panel or 0) + number * tile.fetched * code.variable(depth)
+                    code.builder.call(function, [*places, code.at(right, ahead), depth, goes_on])
 
 
 def emit_packing(
@@ -165,15 +167,19 @@ def _tile(
     a_step: int,
     b_step: int,
     c_row: int,
+    fetched: int,
 ) -> Any:
-    """The function `(a, b, c, depth, adds)` for one tile of this size and these strides."""
-    name = f"tile.{rows}.{columns}.{a_row}.{a_step}.{b_step}.{c_row}"
+    """The function `(a, b, c, later, depth, adds)` for one tile of this size and these strides.
+
+    `later` is only prefetched, which cannot fault, so it may lie past the weights' end.
+    """
+    name = f"tile.{rows}.{columns}.{a_row}.{a_step}.{b_step}.{c_row}.{fetched}"
     if name in module.globals:
         return module.globals[name]
-    code = Code(module, name, VOID, [POINTER, POINTER, POINTER, LONG, BIT])
+    code = Code(module, name, VOID, [POINTER] * 4 + [LONG, BIT])
     code.function.linkage = "internal"
     code.function.attributes.add("noinline")
-    a, b, c, depth, adds = code.parameters
+    a, b, c, later, depth, adds = code.parameters
     builder, arithmetic, kind = code.builder, Arithmetic(code, lanes), ir.VectorType(REAL, lanes)
     starts = range(0, columns, lanes)
     cells = [(row, start) for row in range(rows) for start in starts]
@@ -182,9 +188,7 @@ def _tile(
     sums = {cell: code.slot(kind(None)) for cell in cells}
     for row in range(rows):
         for offset in {*range(0, 4 * columns, LINE), 4 * columns - 4}:
-            code.call(
-                "llvm.prefetch.p0", VOID, code.at(c, row * c_row + offset), INT(1), INT(3), INT(1)
-            )
+            _prefetch(code, code.at(c, row * c_row + offset), cache=1, for_writing=True)
 
     def multiply(k: Index) -> None:
         left: dict[int, Any] = {}
@@ -199,6 +203,8 @@ def _tile(
 
     unrolled = depth - depth % _UNROLL
     with code.loop(0, unrolled, _UNROLL) as k:
+        for offset in range(0, _UNROLL * fetched, LINE):
+            _prefetch(code, code.at(later, k * fetched + offset), cache=2, for_writing=False)
         for more in range(_UNROLL):
             multiply(k + more)
     with code.loop(unrolled, depth) as k:
@@ -217,3 +223,7 @@ def _tile(
         )
     builder.ret_void()
     return code.function
+
+
+def _prefetch(code: Code, address: Any, *, cache: int, for_writing: bool) -> None:
+    code.call("llvm.prefetch.p0", VOID, address, INT(int(for_writing)), INT(4 - cache), INT(1))

@@ -8,7 +8,7 @@ import numpy as np
 
 from nerv_jax.kernels.compiler.safety import LAYOUT, REDUCTIONS
 from nerv_jax.kernels.compiler.step import Operation
-from nerv_jax.kernels.native.description import BOOLEAN, FLOAT, INTEGER, Term
+from nerv_jax.kernels.native.description import BOOLEAN, FLOAT, FROM_LIBRARY, INTEGER, Term
 from nerv_jax.kernels.native.terms import Terms
 
 _UNCHANGED = {"copy", "name", "pvary", "stop_gradient"}
@@ -31,27 +31,6 @@ _ON_FLOATS = {
     "div", "sqrt", "rsqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "logistic",
     "tanh", "erf", "erfc", "integer_pow", "is_finite", "one_minus_square", "reduce_precision",
 }  # fmt: skip
-# These are rare in a cell, so they are the C library's, one element at a time.
-FROM_LIBRARY = {
-    name: f"{name}f"
-    for name in (
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "cbrt",
-        "exp2",
-        "pow",
-    )
-} | {"rem": "fmodf"}
 _ON_ANY = _UNCHANGED | LAYOUT | {"select_n", "convert_element_type", "eq", "ne"}
 _BY_TYPE = {
     FLOAT: _ON_ANY
