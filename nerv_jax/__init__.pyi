@@ -50,6 +50,7 @@ from .params.placement import HOST as HOST
 from .params.repo import ParamRepo as ParamRepo
 from .params.trees import repo_to_tree as repo_to_tree
 from .params.trees import tree_to_repo as tree_to_repo
+from .serve.export import export as export
 from .serve.stream import Stream as Stream
 from .toolkits.nerv.batches import nerv_chunks as nerv_chunks
 from .toolkits.nerv.network import nerv_network as nerv_network

@@ -27,6 +27,7 @@ _COMMANDS = {
     "diff": "checkpoints:diff",
     "average": "checkpoints:average",
     "convert": "checkpoints:convert",
+    "export": "serving:export",
     "config": "config:config",
 }
 

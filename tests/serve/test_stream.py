@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import nerv_jax as nj
 from nerv_jax.errors import DataError, UsageError
-from tests import conformance
 from tests.serve import networks
 from tests.serve.networks import STREAMING, as_tuple, sequence
 from tests.support import L, assert_close, chain, normal, random_params
@@ -195,27 +194,3 @@ def test_streams_run_in_threads(name):
     expected = list(map(work, range(4)))
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(work, range(4))), expected, 0)
-
-
-def plain_speech_cases():
-    return conformance.cases(
-        "speech",
-        where=lambda case: (
-            case["format"] in ("tnet", "kaldi") and "expected" in case and not case["options"]
-        ),
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case", plain_speech_cases())
-def test_old_speech_models_stream_what_the_originals_computed(case):
-    folder = conformance.folder("speech")
-    model, x = nj.load_model(folder / case["model"]), np.load(folder / case["input"])
-    if any(
-        layer.pools or isinstance(layer, L.Bidirectional) for layer in model.network.layers.values()
-    ):
-        with pytest.raises(UsageError, match="cannot stream"):
-            model.stream()
-        return
-    (got,) = in_pieces(model.stream(), [x], [1] * len(x))
-    assert_close(got, np.load(folder / case["expected"]), case["tolerance"])

@@ -1,0 +1,98 @@
+"""Built-in cells as ONNX's own operators, for which runtimes have fast kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nerv_jax.kernels.borders import select
+from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
+from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional
+from nerv_jax.serve.onnx.graph import operator
+from nerv_jax.serve.outline import Outline, cycle_members
+
+# Which of our gates is ONNX's first, second, ...
+_GATES = {LSTM: [0, 3, 1, 2], GRU: [1, 0, 2], RNN: [0]}
+_ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "sigmoid": "Sigmoid"}
+
+
+def use_operators(outline: Outline, params: Params, streaming: bool) -> None:
+    """Exchange each cell outside a cycle whose equations are those of an operator."""
+    cycling = cycle_members(outline.network())
+    for name, layer in outline.layers.items():
+        cell: Any = layer.cell if type(layer) is Bidirectional else layer
+        if name in cycling or type(cell) not in _GATES or getattr(cell, "projection", None):
+            continue
+        if getattr(cell, "activation", "tanh") not in _ACTIVATIONS:
+            continue
+        ids, specs = layer.param_ids(name), cell.param_specs()
+        ways = [
+            _weights(cell, {s: np.reshape(params[ids[way + s]], specs[s].shape) for s in specs})
+            for way in ([""] if cell is layer else ["forward.", "backward."])
+        ]
+        weights = [np.stack(arrays).astype(np.float32) for arrays in zip(*ways, strict=True)]
+        outline.layers[name] = _Operator(cell, weights, streaming)
+
+
+def _weights(cell: Any, params: dict[str, Any]) -> list[np.ndarray]:
+    """W, R, B and perhaps P, for one direction."""
+    order = _GATES[type(cell)]
+
+    def turned(slot: str) -> np.ndarray:
+        gates = np.split(params[slot].T, len(order))
+        return np.concatenate([gates[number] for number in order])
+
+    late_bias = np.zeros(len(order) * cell.hidden)
+    late_bias[-cell.hidden :] = params.get("candidate_bias", 0)
+    bias = np.concatenate([turned("bias"), late_bias])
+    peepholes = [params["peepholes"][[0, 2, 1]].ravel()] if "peepholes" in params else []
+    return [turned("input_weight"), turned("recurrent_weight"), bias, *peepholes]
+
+
+@dataclass(frozen=True, eq=False)
+class _Operator(SequenceLayer):
+    """It counts on the real frames coming first in each slot, as they do in an exported model."""
+
+    cell: Any
+    weights: Sequence[np.ndarray]
+    streaming: bool
+    finite: ClassVar[bool] = True
+
+    def input_ports(self) -> Sequence[Port]:
+        return [Port("input", self.cell.dim_in)]
+
+    def output_ports(self) -> Sequence[Port]:
+        return [Port("output", len(self.weights[0]) * self.cell.hidden)]
+
+    def initial_state(self, params: Params, batch: int) -> Any:
+        return self.cell.initial_state(params, batch) if self.streaming else None
+
+    def scan(
+        self, params: Params, inputs: Sequence[Any], state: Any, context: Context
+    ) -> tuple[Outputs, Any]:
+        cell, (x,), ways = self.cell, inputs, len(self.weights[0])
+        (steps, batch, _), count = x.shape, 2 if type(cell) is LSTM else 1
+        direction = "bidirectional" if ways == 2 else "reverse" if cell.reverse else "forward"
+        options = {"hidden_size": cell.hidden, "direction": direction}
+        if type(cell) is GRU:
+            options["linear_before_reset"] = 1
+        if type(cell) is RNN:
+            options["activations"] = (_ACTIVATIONS[cell.activation],) * ways
+        lengths = context.frames.valid.sum(axis=0, dtype=jnp.int32)
+        first = [leaf[None] for leaf in jax.tree.leaves(state)] or [None] * count
+        shapes = [(steps, ways, batch, cell.hidden), *[(ways, batch, cell.hidden)] * count]
+        y, *last = operator(
+            type(cell).__name__,
+            [x, *self.weights[:3], lengths, *first, *self.weights[3:]],
+            [(shape, x.dtype) for shape in shapes],
+            **options,
+        )
+        y = y.squeeze(1) if ways == 1 else y.swapaxes(1, 2).reshape(steps, batch, -1)
+        if state is None:
+            return y, None
+        # For a row without frames, a runtime may give zeros in place of the state that it took.
+        after = jax.tree.unflatten(jax.tree.structure(state), [leaf.squeeze(0) for leaf in last])
+        return y, select(lengths > 0, after, state)

@@ -1,0 +1,116 @@
+"""Rules for operations that only arrange values."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nerv_jax.serve.onnx.arithmetic import spelt_out
+from nerv_jax.serve.onnx.graph import Graph, NoForm, Rule, Tensor
+
+
+def _unchanged(graph: Graph, equation: Any, *inputs: Tensor) -> list[Tensor]:
+    return list(inputs)
+
+
+def _broadcast(graph: Graph, equation: Any, x: Tensor) -> Tensor:
+    kind, places = equation.outvars[0].aval, list(equation.params["broadcast_dimensions"])
+    if not x.stored:
+        return Tensor.of(x.name, kind)._replace(stored=())
+    if places != sorted(places):
+        (x,) = graph.traced(lambda x: x.transpose(np.argsort(places).tolist()), x)
+    sizes = dict(zip(sorted(places)[len(places) - len(x.stored) :], x.stored, strict=True))
+    new = [axis for axis in range(kind.ndim) if axis not in sizes]
+    name = graph.node("Unsqueeze", x.name, graph.sizes(new)) if new else x.name
+    return Tensor.of(name, kind)._replace(stored=tuple(sizes.get(a, 1) for a in range(kind.ndim)))
+
+
+def _reshape(graph: Graph, equation: Any, x: Tensor) -> Any:
+    shape, order = equation.outvars[0].aval.shape, equation.params.get("dimensions")
+    if equation.primitive.name == "reshape" and order is not None:
+        return graph.traced(lambda x: x.transpose(order).reshape(shape), x)
+    return graph.node("Reshape", x, graph.sizes(shape), allowzero=1)
+
+
+def _squeeze(graph: Graph, equation: Any, x: Tensor) -> str:
+    return graph.node("Squeeze", x, graph.sizes(equation.params["dimensions"]))
+
+
+def _transpose(graph: Graph, equation: Any, x: Tensor) -> Any:
+    order = [int(axis) for axis in equation.params["permutation"]]
+    return x if order == sorted(order) else graph.node("Transpose", x, perm=order)
+
+
+def _concatenate(graph: Graph, equation: Any, *inputs: Tensor) -> str:
+    return graph.node("Concat", *inputs, axis=equation.params["dimension"])
+
+
+def _split(graph: Graph, equation: Any, x: Tensor) -> list[str]:
+    sizes = equation.params["sizes"]
+    return graph.nodes("Split", len(sizes), x, graph.sizes(sizes), axis=equation.params["axis"])
+
+
+def _slice(graph: Graph, equation: Any, x: Tensor) -> str:
+    options, rank = equation.params, len(x.shape)
+    bounds = options["start_indices"], options["limit_indices"], range(rank)
+    return graph.node("Slice", x, *map(graph.sizes, (*bounds, options["strides"] or [1] * rank)))
+
+
+def _reverse(graph: Graph, equation: Any, x: Tensor) -> str:
+    axes = equation.params["dimensions"]
+    back, end = graph.sizes([-1] * len(axes)), graph.sizes([-(2**63)] * len(axes))
+    return graph.node("Slice", x, back, end, graph.sizes(axes), back)
+
+
+def _pad(graph: Graph, equation: Any, x: Tensor, value: Tensor) -> str:
+    low, high, between = zip(*equation.params["padding_config"], strict=True)
+    if any(between):
+        raise NoForm("'pad' between elements")
+    return graph.node("Pad", x, graph.sizes([*low, *high]), value)
+
+
+def _iota(graph: Graph, equation: Any) -> Tensor:
+    kind, axis = equation.outvars[0].aval, equation.params["dimension"]
+    first, step = (graph.constant(number, kind.dtype) for number in (0, 1))
+    name = graph.node("Range", first, graph.scalar(kind.shape[axis], kind.dtype), step)
+    if later := kind.ndim - 1 - axis:
+        name = graph.node("Unsqueeze", name, graph.sizes(range(1, later + 1)))
+    return Tensor.of(name, kind)._replace(stored=(kind.shape[axis], *[1] * later))
+
+
+def _size(graph: Graph, equation: Any) -> str:
+    return graph.scalar(equation.params["dim"], equation.outvars[0].aval.dtype)
+
+
+def _stack(*arguments: Any) -> Any:
+    *arrays, axis = arguments
+    return lax.concatenate([jnp.expand_dims(x, axis) for x in arrays], axis)
+
+
+def _unstack(x: Any, axis: int) -> Any:
+    return [lax.index_in_dim(x, index, axis, keepdims=False) for index in range(x.shape[axis])]
+
+
+def _tile(graph: Graph, equation: Any, x: Tensor) -> str:
+    return graph.node("Tile", x, graph.sizes(equation.params["reps"]))
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("copy", "name", "optimization_barrier", "stop_gradient"), _unchanged),
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "device_put": _unchanged,
+    "dim_as_value": _size,
+    "iota": _iota,
+    "pad": _pad,
+    "reshape": _reshape,
+    "rev": _reverse,
+    "slice": _slice,
+    "split": _split,
+    "squeeze": _squeeze,
+    "stack": spelt_out(_stack, "axis"),
+    "tile": _tile,
+    "transpose": _transpose,
+    "unstack": spelt_out(_unstack, "axis"),
+}

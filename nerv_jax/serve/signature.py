@@ -1,0 +1,124 @@
+"""The function that an exported file holds, with the names and free sizes of its arrays."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nerv_jax.errors import NervError, UsageError
+from nerv_jax.graph import checks
+from nerv_jax.graph.model import Model
+from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.layers.base import Layer, Params
+from nerv_jax.serve.outline import Outline
+from nerv_jax.serve.pieces import Pieces, leading, run
+from nerv_jax.serve.windows import Retiming
+
+# Traced operations carry this, and then the place of their layer in `Signature.layers`.
+SCOPE = "nerv_layer_"
+_SIZE_ERRORS = (TypeError, jax.errors.InconclusiveDimensionOperation)
+
+
+class Signature:
+    """`call(*inputs, *lengths)` gives a tuple of outputs.
+
+    A streaming one also takes and gives a dict of state, and after that, if it looks ahead, takes
+    `final[batch]` and gives `ready[batch]`. `exchange` may put other layers into the outline.
+
+    Attributes:
+        arguments: the shapes and types of what `call` takes.
+        input_names: of the leaves of `arguments`; `output_names` likewise.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        outputs: Sequence[str] | None,
+        streaming: bool,
+        tuning: Tuning,
+        exchange: Callable[[Outline, Params, bool], None] | None = None,
+    ) -> None:
+        outline = Outline(model.network, outputs)
+        own = checks.needed_params(model.network.wiring, outline.param_layers, model.params)
+        self._params = {id: np.asarray(value) for id, value in own.items()}
+        self._inputs, self._tuning = outline.inputs, tuning
+        self._pieces = Pieces(outline, tuning) if streaming else None
+        if not streaming:
+            Retiming(outline, streaming=False)
+        if exchange:
+            exchange(outline, self._params, streaming)
+        self.layers = list(outline.layers)
+        for number, name in enumerate(self.layers):
+            outline.layers[name] = _watched(outline.layers[name], name, number)
+        self._network = self._pieces.network if self._pieces else outline.network()
+
+        self._axes = list(dict.fromkeys(given.axis for given in self._inputs if given.axis))
+        ends = ["", *(str(number) for number in range(2, len(self._axes) + 1))][: len(self._axes)]
+        batch, *times = jax.export.symbolic_shape(", ".join(["batch", *("time" + e for e in ends)]))
+        lead = {None: (), **{axis: (time,) for axis, time in zip(self._axes, times, strict=True)}}
+        self.arguments: list[Any] = [
+            jax.ShapeDtypeStruct((*lead[given.axis], batch, *given.frame), given.dtype)
+            for given in self._inputs
+        ] + [jax.ShapeDtypeStruct((batch,), np.int32)] * len(ends)
+        self.input_names = [given.name for given in self._inputs] + ["lengths" + e for e in ends]
+        count = len(self._network.plan(None).outputs)
+        self.output_names = [f"output{number}" for number in range(1, count + 1)]
+        if self._pieces:
+            self._state = self._pieces.state_kinds(self._params, batch)
+            self.arguments.append(self._state)
+            self.input_names += sorted(self._state)
+            self.output_names += [f"next_{name}" for name in sorted(self._state)]
+        if self._pieces and self._pieces.look_ahead:
+            self.arguments.append(jax.ShapeDtypeStruct((batch,), bool))
+            self.input_names.append("final")
+            self.output_names.append("ready")
+
+    def call(self, *arguments: Any) -> tuple[Any, ...]:
+        inputs, rest = arguments[: len(self._inputs)], arguments[len(self._inputs) :]
+        steps = {given.axis: x.shape[0] for given, x in zip(self._inputs, inputs, strict=True)}
+        lengths = {a: jnp.clip(n, 0, steps[a]) for a, n in zip(self._axes, rest, strict=False)}
+        if self._pieces:
+            return self._advance(self._pieces, inputs, lengths[self._axes[0]], *rest[1:])
+        borders = {axis: leading(n, steps[axis], True, True) for axis, n in lengths.items()}
+        return tuple(run(self._network, self._tuning, self._params, inputs, borders)[0])
+
+    def _advance(
+        self,
+        pieces: Pieces,
+        inputs: Sequence[Array],
+        lengths: Array,
+        state: dict[str, Array],
+        final: Array | None = None,
+    ) -> tuple[Any, ...]:
+        if pieces.look_ahead:
+            inputs = [
+                jnp.pad(x, [(0, pieces.look_ahead)] + [(0, 0)] * (x.ndim - 1)) if given.axis else x
+                for given, x in zip(self._inputs, inputs, strict=True)
+            ]
+        before = [state[name] for name in self._state]
+        outputs, ready, after = pieces.advance(self._params, before, inputs, lengths, final)
+        return *outputs, dict(zip(self._state, after, strict=True)), *[ready][: pieces.look_ahead]
+
+
+def _watched(layer: Layer, name: str, number: int) -> Layer:
+    """A copy that marks its operations, and is refused by name if it needs fixed sizes."""
+
+    def run(*arguments: Any) -> Any:
+        try:
+            with jax.named_scope(f"{SCOPE}{number}"):
+                return layer.run(*arguments)
+        except NervError:
+            raise
+        except _SIZE_ERRORS as error:
+            raise UsageError(
+                f"Layer {name!r} fails when time and batch are left free: "
+                f"{str(error).splitlines()[0]} Write x.shape[0] for len(x), and use jax.numpy."
+            ) from error
+
+    twin = copy.copy(layer)
+    object.__setattr__(twin, "run", run)
+    return twin

@@ -1,0 +1,85 @@
+"""The old toolkits' models, streamed and in ONNX Runtime, against what the originals computed."""
+
+import json
+
+import numpy as np
+import pytest
+
+import nerv_jax as nj
+from nerv_jax.errors import UsageError
+from nerv_jax.serve.outline import Outline
+from tests import conformance
+from tests.serve.networks import as_tuple
+from tests.serve.runtimes import opened
+from tests.support import L, assert_close
+from tests.toolkits.paddle.support import as_batch
+
+pytestmark = pytest.mark.slow
+
+
+def is_a_plain_run(case):
+    options = {"spec"} if case["format"] == "nerv" else set()
+    return case["model"] and "expected" in case and set(case["options"]) == options
+
+
+def speech_model(case):
+    """The model, its inputs and the expected outputs side by side."""
+    folder = conformance.folder("speech")
+    x, expected = np.load(folder / case["input"]), np.load(folder / case["expected"])
+    if case["format"] != "nerv":
+        return nj.load_model(folder / case["model"]), [x], expected
+    spec = json.loads((folder / case["options"]["spec"]).read_text())
+    params = nj.load_params(folder / case["model"])
+    ports = np.split(x, np.cumsum(spec["dim_in"])[:-1], axis=1)
+    return nj.Model(nj.nerv_network(**spec, params=params), params), ports, expected
+
+
+def all_outputs(model):
+    return [f"<output>[{k + 1}]" for k in range(len(model.network.plan(None).outputs))]
+
+
+@pytest.mark.parametrize("case", conformance.cases("speech", where=is_a_plain_run))
+def test_speech_models_stream(case):
+    model, inputs, expected = speech_model(case)
+    layers = Outline(model.network, None).layers.values()
+    if any(layer.pools or isinstance(layer, L.Bidirectional) for layer in layers):
+        with pytest.raises(UsageError, match="cannot stream"):
+            model.stream()
+        return
+    stream = model.stream(outputs=all_outputs(model))
+    pieces = [stream(*(x[t : t + 1] for x in inputs)) for t in range(len(expected))]
+    got = np.concatenate([np.hstack(as_tuple(piece)) for piece in (*pieces, stream.flush())])
+    assert_close(got, expected, case["tolerance"])
+
+
+@pytest.mark.parametrize("case", conformance.cases("speech", where=is_a_plain_run))
+def test_speech_models_export(case, tmp_path):
+    model, inputs, expected = speech_model(case)
+    run = opened(tmp_path / "model.onnx", model, outputs=all_outputs(model))
+    arrays = [np.pad(x[:, None], [(0, 2), (1, 0), (0, 0)]).astype(np.float32) for x in inputs]
+    got = np.concatenate(run(*arrays, np.int32([1, len(expected)])), axis=-1)
+    assert_close(got[: len(expected), 1], expected, case["tolerance"])
+
+
+@pytest.mark.parametrize("case", conformance.cases("paddle", "models"))
+def test_paddle_models_export(case, tmp_path):
+    folder = conformance.folder("paddle")
+    config = nj.TrainerConfig.from_file(folder / case["config"]).model_config
+    model = nj.paddle_model(folder / case["config"], folder / case["params"])
+    data, expected = (dict(np.load(folder / case[part])) for part in ("inputs", "outputs"))
+    inputs, flags, count = as_batch(model.network, config.input_layer_names, data)
+    ports = all_outputs(model)[: len(config.output_layer_names)]
+    wanted = Outline(model.network, ports).inputs
+    arrays = [
+        inputs[g.port].reshape(*inputs[g.port].shape[: 1 + bool(g.axis)], *g.frame).astype(g.dtype)
+        for g in wanted
+    ]
+    axes = dict.fromkeys(given.axis for given in wanted if given.axis)
+    lengths = [(flags[axis] != 0).sum(axis=0, dtype=np.int32) for axis in axes]
+    results = opened(tmp_path / "model.onnx", model, outputs=ports)(*arrays, *lengths)
+    feeds = model.network.plan(ports).outputs
+    for name, y, feed in zip(config.output_layer_names, results, feeds, strict=True):
+        axis = model.network.wiring.axis(feed.source)
+        rows = y.swapaxes(0, 1)[flags[axis].T != 0] if axis else y[:count]
+        kind = "ids" if rows.dtype.kind == "i" else "value"
+        assert_close(rows, expected[f"{name}.{kind}"].reshape(rows.shape), case["tolerance"])
