@@ -78,7 +78,7 @@ def _log_total(scores: Array, valid: Array, weight: Array, tuning: Tuning) -> Ar
 
 
 def _path_score(scores: Array, valid: Array, tags: Array, weight: Array) -> Array:
-    latest = lax.cummax(jnp.where(valid, jnp.arange(len(valid))[:, None], 0))
+    latest = lax.cummax(jnp.where(valid, jnp.arange(valid.shape[0])[:, None], 0))
     held = jnp.take_along_axis(tags, latest, axis=0)
     rows = jnp.where(_is_first(valid), 0, 2 + jnp.roll(held, 1, axis=0))
     terms = jnp.take_along_axis(scores, tags[..., None], axis=-1)[..., 0] + weight[rows, tags]

@@ -44,7 +44,7 @@ class Signature:
     ) -> None:
         outline = Outline(model.network, outputs)
         own = checks.needed_params(model.network.wiring, outline.param_layers, model.params)
-        self._params = {id: np.asarray(value) for id, value in own.items()}
+        self._params: dict[str, Any] = {id: np.asarray(value) for id, value in own.items()}
         self._inputs, self._tuning = outline.inputs, tuning
         self._pieces = Pieces(outline, tuning) if streaming else None
         if not streaming:
@@ -57,13 +57,14 @@ class Signature:
         self._network = self._pieces.network if self._pieces else outline.network()
 
         self._axes = list(dict.fromkeys(given.axis for given in self._inputs if given.axis))
-        ends = ["", *(str(number) for number in range(2, len(self._axes) + 1))][: len(self._axes)]
+        ends = [str(number + 1) if number else "" for number in range(len(self._axes))]
         batch, *times = jax.export.symbolic_shape(", ".join(["batch", *("time" + e for e in ends)]))
-        lead = {None: (), **{axis: (time,) for axis, time in zip(self._axes, times, strict=True)}}
-        self.arguments: list[Any] = [
-            jax.ShapeDtypeStruct((*lead[given.axis], batch, *given.frame), given.dtype)
-            for given in self._inputs
-        ] + [jax.ShapeDtypeStruct((batch,), np.int32)] * len(ends)
+        time = dict(zip(self._axes, times, strict=True))
+        self.arguments: list[Any] = []
+        for given in self._inputs:
+            lead = (time[given.axis], batch) if given.axis else (batch,)
+            self.arguments.append(jax.ShapeDtypeStruct(lead + given.frame, given.dtype))
+        self.arguments += [jax.ShapeDtypeStruct((batch,), np.int32)] * len(ends)
         self.input_names = [given.name for given in self._inputs] + ["lengths" + e for e in ends]
         count = len(self._network.plan(None).outputs)
         self.output_names = [f"output{number}" for number in range(1, count + 1)]
@@ -116,7 +117,7 @@ def _watched(layer: Layer, name: str, number: int) -> Layer:
         except _SIZE_ERRORS as error:
             raise UsageError(
                 f"Layer {name!r} fails when time and batch are left free: "
-                f"{str(error).splitlines()[0]} Write x.shape[0] for len(x), and use jax.numpy."
+                f"{str(error).splitlines()[0].rstrip('.')}. Write x.shape[0] for len(x), and use jax.numpy."
             ) from error
 
     twin = copy.copy(layer)

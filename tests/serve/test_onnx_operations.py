@@ -24,6 +24,7 @@ def rows(function):
 GROUPS = {
     "activations": [
         nn.softplus, nn.elu, nn.silu, nn.gelu, nn.mish, nn.hard_tanh, nn.log_sigmoid, nn.relu6,
+        lambda x: jnp.log(nn.sigmoid(x - 30)),
         nn.leaky_relu, nn.standardize, lambda x: nn.logsumexp(x, -1, keepdims=True),
     ],
     "functions": [
@@ -37,12 +38,12 @@ GROUPS = {
     "logic": [
         lambda x: jnp.where(x > 0, x > 1, x != x[..., :1]) ^ (x <= 0.5),
         lambda x: jnp.maximum(x > 1, x < 0), lambda x: (x > -1).all(-1, keepdims=True),
-        lambda x: lax.select_n(place(x.reshape(*x.shape[:2], 2, 3)), *[x[..., :2] + k for k in (1, 2, 3)]),
+        lambda x: lax.select_n((x > 0).astype(int) + (x > 1), x, 2 * x, 3 * x),
     ],
     "across a frame": [
         jnp.sort, jnp.argsort, lambda x: jnp.argsort(x > 0), lambda x: lax.top_k(x, 2)[1],
         lambda x: jnp.cumsum(x, -1) + jnp.cumprod(x, -1), lambda x: lax.cummax(x, 2, reverse=True),
-        lambda x: lax.cumlogsumexp(x, 2), lambda x: x.prod(-1, keepdims=True) + x.min(-1)[..., None],
+        lambda x: lax.cumlogsumexp(x, 2), lambda x: (x.prod(-1) + x.min(-1))[..., None],
     ],
     "layout": [
         lambda x: jnp.roll(x, 2, -1), lambda x: jnp.tile(x[..., 1::2], 2),

@@ -19,7 +19,6 @@ _OPERATORS = {name: name.title() for name in _SAME.split()} | {
     "ge": "GreaterOrEqual",
     "gt": "Greater",
     "le": "LessOrEqual",
-    "logistic": "Sigmoid",
     "lt": "Less",
     "pow": "Pow",
 }
@@ -68,6 +67,7 @@ _SPELT_OUT: dict[str, Callable[..., Any]] = {
     "expm1": _expm1,
     "is_finite": lambda x: abs(x) < np.inf,
     "log1p": _log1p,
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),  # ONNX Runtime's Sigmoid is 0 below -18
     "ne": lambda x, y: ~lax.eq(x, y),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "rem": _remainder,

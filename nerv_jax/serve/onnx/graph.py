@@ -139,8 +139,9 @@ class Graph:
                 missing.scopes = f"{equation.source_info.name_stack}/{missing.scopes}"
                 raise
             for variable, result in zip(equation.outvars, results, strict=True):
-                is_name = isinstance(result, str)
-                known[variable] = Tensor.of(result, variable.aval) if is_name else result
+                if isinstance(result, str):
+                    result = Tensor.of(result, variable.aval)
+                known[variable] = result
         return list(map(read, jaxpr.outvars))
 
     def finish(self, results: Sequence[Tensor], names: Sequence[str] | None = None) -> Any:

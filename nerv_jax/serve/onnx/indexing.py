@@ -119,10 +119,10 @@ def _sort(graph: Graph, equation: Any, key: Tensor, *others: Tensor) -> list[str
 
 _REDUCTIONS = {"": "none", "-add": "add", "-max": "max", "-min": "min", "-mul": "mul"}
 RULES: dict[str, Rule] = {
-    **{
-        f"scatter{ending}": spelt_out(functools.partial(_scatter, own), "dimension_numbers", "mode")
-        for ending, own in _REDUCTIONS.items()
-    },
+    f"scatter{ending}": spelt_out(functools.partial(_scatter, own), "dimension_numbers", "mode")
+    for ending, own in _REDUCTIONS.items()
+}
+RULES |= {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": spelt_out(_dynamic_update),
     "gather": spelt_out(_gather, "dimension_numbers", "slice_sizes", "mode", "fill_value"),
