@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nerv_jax.data.vocabulary import Vocabulary
@@ -11,6 +12,7 @@ from nerv_jax.errors import UsageError
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.layers.activations import Softmax
+from nerv_jax.serve.tokens import Predictor
 
 
 def logit_port(model: Model, vocabulary: Vocabulary | None = None) -> str:
@@ -40,6 +42,8 @@ def next_token(model: Model, tokens: Any, carry: Carry | None = None) -> tuple[A
     do so at each sentence. Every leaf of a carry is `[batch, ...]`, so
     `jax.tree.map(lambda x: x[rows], carry)` reorders or copies hypotheses.
     """
+    if (result := _compiled_step(model, tokens, carry)) is not None:
+        return result
     if jnp.ndim(jnp.asarray(tokens)) > 1:
         raise UsageError(
             "next_token takes one token for each slot, [batch]. Feed a prompt in turn."
@@ -49,3 +53,19 @@ def next_token(model: Model, tokens: Any, carry: Carry | None = None) -> tuple[A
         outputs=[logit_port(model)],
     )  # fmt: skip
     return jax.nn.log_softmax(logits[0]), carry
+
+
+def _compiled_step(model: Model, tokens: Any, carry: Any) -> tuple[Array, Carry] | None:
+    """None leaves the call to `Network.apply`, which takes traced values and explains bad ones."""
+    try:
+        ids = np.asarray(tokens)
+    except jax.errors.TracerArrayConversionError:
+        return None
+    if ids.ndim > 1 or ids.dtype.kind not in "iu" or not ids.size:
+        return None
+    return model.compiled(predictor)(ids.ravel().tolist(), carry)
+
+
+def predictor(model: Model) -> Predictor:
+    """For `Model.compiled`."""
+    return Predictor(model, logit_port(model))

@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from nerv_jax.data.vocabulary import Vocabulary
-from nerv_jax.decode.language import logit_port
+from nerv_jax.decode.language import logit_port, predictor
 from nerv_jax.errors import check_amount, check_count
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
-from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
-from nerv_jax.kernels.borders import SEQ_NORM, SEQ_START
-from nerv_jax.params.repo import ParamRepo
+from nerv_jax.serve.single import Weights
+from nerv_jax.serve.tokens import TokenStep
 from nerv_jax.train.text import INDEPENDENT
 
 
@@ -48,11 +47,12 @@ def sample(
     forced[: len(known)] = known
     if independent is None:
         independent = bool(model.metadata.get(INDEPENDENT))
+    logit_port(model, vocabulary)
+    step, weights = model.compiled(predictor).step(1)
     tokens = _draw(
-        model.network,
-        logit_port(model, vocabulary),
+        step,
         min(top_k or len(vocabulary), len(vocabulary)),
-        model.device_params,
+        weights,
         forced,
         vocabulary.eos_id if independent else -1,
         penalty,
@@ -64,12 +64,11 @@ def sample(
     return prompt + (" " if needs_space else "") + text
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _draw(
-    network: Network,
-    port: str,
+    predict: TokenStep,
     top_k: int,
-    params: ParamRepo,
+    weights: Weights,
     forced: Array,
     reset_id: Array,
     penalty: Array,
@@ -78,10 +77,12 @@ def _draw(
 ) -> Array:
     """The tokens at every step: those of `forced`, and a drawn one where that is negative."""
 
-    def advance(token: Array, carry: Carry | None) -> tuple[Array, Carry]:
-        flags = jnp.full((1, 1), SEQ_NORM + SEQ_START * (token == reset_id))
-        (logits,), carry = network.apply(params, [token[None, None]], carry, flags, outputs=[port])
-        return logits[0, 0] + penalty, carry
+    def advance(token: Array, carry: Carry) -> tuple[Array, Carry]:
+        carry = carry._replace(
+            open={axis: x & (token != reset_id) for axis, x in carry.open.items()}
+        )
+        scores, carry = predict(weights, carry, token[None].astype(jnp.int32))
+        return scores[0] + penalty, carry
 
     def step(loop: tuple[Array, Carry], frame: tuple[Array, Array]) -> tuple[tuple, Array]:
         (logits, carry), (wanted, time) = loop, frame
@@ -92,4 +93,5 @@ def _draw(
         return advance(token, carry), token
 
     frames = forced[1:], jnp.arange(len(forced) - 1)
-    return jnp.concatenate([forced[:1], lax.scan(step, advance(forced[0], None), frames)[1]])
+    first = advance(forced[0], predict.first_carry())
+    return jnp.concatenate([forced[:1], lax.scan(step, first, frames)[1]])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from nerv_jax.errors import DataError, check_count
@@ -20,6 +21,8 @@ from nerv_jax.params.repo import ParamRepo
 
 if TYPE_CHECKING:
     from nerv_jax.serve.stream import Stream
+
+_MOST_COMPILED = 8
 
 
 def maker_of(network: Network, source: End) -> Layer | None:
@@ -118,8 +121,12 @@ class Model:
 
     def compiled(self, build: Callable[..., Any], *arguments: Hashable) -> Any:
         """`build(self, *arguments)`, made once. For the library's own use; it may change."""
-        made, key = self.__dict__.setdefault("_compiled", {}), (build, *arguments)
-        return made[key] if key in made else made.setdefault(key, build(self, *arguments))
+        made, key = self.__dict__.get("_compiled", {}), (build, *arguments)
+        if (found := made.get(key)) is None:
+            found = build(self, *arguments)
+            # Each may hold a packed copy of the weights, so only the latest few are kept.
+            self.__dict__["_compiled"] = dict([*made.items(), (key, found)][-_MOST_COMPILED:])
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
         return {"network": self.network, "params": self.params, "metadata": self.metadata}
@@ -128,4 +135,5 @@ class Model:
     def device_params(self) -> ParamRepo:
         """The parameters that the network uses, copied to the device once."""
         wiring = self.network.wiring
-        return ParamRepo(checks.needed_params(wiring, list(wiring.layers), self.params))
+        with jax.ensure_compile_time_eval():  # the first use may be in a caller's trace
+            return ParamRepo(checks.needed_params(wiring, list(wiring.layers), self.params))

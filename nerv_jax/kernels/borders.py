@@ -74,6 +74,8 @@ def fill_padding(valid: Array, values: Array) -> Array:
     A function that is singular at zero, such as a logarithm, would otherwise turn the zero
     gradient of a padding frame into NaN.
     """
+    if valid.size == 1:  # there is no other frame, and the native loop could not search for one
+        return jnp.where(_widened(valid, values), values, lax.stop_gradient(values))
     marks, frames = valid, values
     while marks.ndim > 1:  # to the first step with a real frame
         first = jnp.argmax(marks.any(axis=tuple(range(1, marks.ndim))))

@@ -56,6 +56,9 @@ def padded(frames: np.ndarray, size: int) -> np.ndarray:
 
 def joined(parts: Sequence[Part], kinds: Sequence[Any]) -> Part:
     """Each row's real frames from all parts, in new arrays as long as the longest row."""
+    if len(parts) == 1:
+        outputs, ready = parts[0]
+        return [y[: ready.max()].copy() for y in outputs], ready
     filled = np.zeros(kinds[0].shape[1], np.int32)
     longest = sum((ready for _, ready in parts), filled).max()
     results = [np.zeros((longest, *kind.shape[1:]), kind.dtype) for kind in kinds]

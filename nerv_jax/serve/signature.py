@@ -115,9 +115,10 @@ def _watched(layer: Layer, name: str, number: int) -> Layer:
         except NervError:
             raise
         except _SIZE_ERRORS as error:
+            cause = str(error).splitlines()[0].rstrip(".")
             raise UsageError(
                 f"Layer {name!r} fails when time and batch are left free: "
-                f"{str(error).splitlines()[0].rstrip('.')}. Write x.shape[0] for len(x), and use jax.numpy."
+                f"{cause}. Write x.shape[0] for len(x), and use jax.numpy."
             ) from error
 
     twin = copy.copy(layer)

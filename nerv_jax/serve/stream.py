@@ -1,6 +1,5 @@
 """`Stream`: a model that takes its sequences a few frames at a time."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,8 @@ from nerv_jax.errors import DataError, check_count, check_kind, listing
 from nerv_jax.graph.model import Model
 from nerv_jax.serve import frames
 from nerv_jax.serve.programs import Programs, piece_size
+
+_MOST_DIRECT = 4  # frames that are sooner run one by one than handed to XLA
 
 
 class Stream:
@@ -34,8 +35,8 @@ class Stream:
         batch = int(batch_size or 1)
         self._programs: Programs = model.compiled(Programs, ports, batch)
         self._rows = () if batch_size is None else (batch,)
-        self._state: list[Any] = self._programs.first_state()
-        self._ready = np.zeros(batch, np.int32)
+        self._ready, self._ones = np.zeros(batch, np.int32), np.ones(batch, np.int32)
+        self._start(self._programs.first_state())
 
     def __call__(self, *inputs: Any, lengths: Any = None) -> Any:
         """Take any number of frames, and give those that are ready: an array an output.
@@ -45,19 +46,22 @@ class Stream:
                 `[frames, batch, ...]`. A per-sequence input comes with every piece.
             lengths: `[batch]`, how many of the frames are real in each row. 0 pauses a row.
         """
-        programs = self._programs
+        programs, x = self._programs, inputs[0] if len(inputs) == 1 and lengths is None else None
+        if type(x) is np.ndarray and x.shape == self._plain_frame and x.dtype.kind == "f":
+            outputs, self._ready = self._run_directly([x, self._ones]), self._ones
+            return self._given(outputs)
         arrays, steps, counts = frames.checked(programs.pieces.inputs, inputs, lengths, self._rows)
-        state, parts, done = self._state, [], 0
+        parts, done = [], 0
         while done < steps:
             size = piece_size(steps - done)
+            size = 1 if self._direct and size <= _MOST_DIRECT else size
             piece = [
                 frames.padded(x[done : done + size], size) if given.axis else x
                 for given, x in zip(programs.pieces.inputs, arrays, strict=True)
             ]
-            outputs, ready, state = programs.advance(state, piece, (counts - done).clip(0, size))
-            parts.append((outputs, ready))
+            parts.append(self._advance(piece, np.minimum(np.maximum(counts - done, 0), size), size))
             done += size
-        return self._finish(parts, state)
+        return self._joined(parts)
 
     def flush(self, rows: Any = None) -> Any:
         """End the sequence, or those of `rows`, and give the frames that waited for look-ahead.
@@ -66,18 +70,28 @@ class Stream:
         """
         programs, ending = self._programs, frames.chosen_rows(rows, self._programs.batch)
         if not self.look_ahead:
-            return self._finish([], self._without(ending))
+            self.reset(ending)
+            return self._joined([])
         blank, none = programs.blank(self.look_ahead), np.zeros(programs.batch, np.int32)
-        outputs, ready, state = programs.advance(self._state, blank, none, ending)
-        return self._finish([(outputs, ready)], state)
+        outputs, ready, self._state = programs.advance(self._state, blank, none, ending)
+        return self._joined([(outputs, ready)])
 
     def reset(self, rows: Any = None) -> None:
         """Drop the sequence, or those of `rows`, with any frames that wait."""
-        self._state = self._without(frames.chosen_rows(rows, self._programs.batch))
+        chosen, state = frames.chosen_rows(rows, self._programs.batch), list(self.state.values())
+        for array in state:
+            array[chosen] = 0
+        self._keep(state)
 
     def copy(self) -> "Stream":
         """A stream that goes on from here by itself."""
-        return copy.copy(self)  # no array of a state is ever written to
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin._start(self._state)
+        return twin
+
+    def __copy__(self) -> "Stream":
+        return self.copy()
 
     def __deepcopy__(self, memo: Any) -> "Stream":
         return self.copy()
@@ -114,20 +128,43 @@ class Stream:
                     f"{name!r} is {x.dtype}{list(x.shape)}, but this stream needs "
                     f"{kind.dtype}{list(kind.shape)}, with the batch first. {repair}"
                 )
-        self._state = [given[name].astype(kind.dtype, order="C") for name, kind in kinds.items()]
+        self._keep([given[name].astype(kind.dtype) for name, kind in kinds.items()])
 
     def __repr__(self) -> str:
         batch = self._rows[0] if self._rows else None
         return f"Stream(batch_size={batch}, look_ahead={self.look_ahead})"
 
-    def _without(self, rows: np.ndarray) -> list[np.ndarray]:
-        state = list(map(np.array, self._state))
-        for array in state:
-            array[rows] = 0
-        return state
+    def _start(self, state: list[Any]) -> None:
+        self._direct, (first, *others) = self._programs.direct(), self._programs.pieces.inputs
+        # One frame of this shape needs no further check, and goes straight to the kernel.
+        is_plain = self._direct and first.width and not (first.port or others)
+        self._plain_frame = (1, *self._rows, first.width) if is_plain else None
+        self._keep(state)
 
-    def _finish(self, parts: list[frames.Part], state: list[Any]) -> Any:
-        outputs, ready = frames.joined(parts, self._programs.output_kinds)
-        self._state, self._ready = state, ready
+    def _keep(self, state: list[Any]) -> None:
+        """The kernel writes to its own arrays. No other array of a state is ever written to."""
+        self._state = self._direct.states if self._direct else state
+        for own, array in zip(self._state, state, strict=True) if self._direct else ():
+            own[...] = array
+
+    def _advance(self, piece: list[np.ndarray], lengths: np.ndarray, size: int) -> frames.Part:
+        if self._direct and size == 1:
+            return self._run_directly([*piece, lengths]), lengths
+        outputs, ready, state = self._programs.advance(self._state, piece, lengths)
+        self._keep(state)
+        return outputs, ready
+
+    def _run_directly(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        assert self._direct
+        for own, array in zip(self._direct.frames, arrays, strict=True):
+            own[...] = array
+        self._direct.run()
+        return [y.copy() for y in self._direct.outputs]
+
+    def _joined(self, parts: list[frames.Part]) -> Any:
+        outputs, self._ready = frames.joined(parts, self._programs.output_kinds)
+        return self._given(outputs)
+
+    def _given(self, outputs: list[np.ndarray]) -> Any:
         outputs = outputs if self._rows else [y[:, 0] for y in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

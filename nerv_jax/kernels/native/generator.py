@@ -70,6 +70,7 @@ class _Generator:
     def emit(self) -> None:
         code, division = self._code, self._division
         products = [item for item in self._kernel.work() if isinstance(item, Product)]
+        products = [product for product in products if product.weight in division.offsets]
         if products:
             with self._team.phase() as part:
                 for product in products:
@@ -210,5 +211,8 @@ class _Generator:
         return Matrix(self._row(place, 0, buffer, False), 4 * head_columns, row_bytes(buffer))
 
     def _packed(self, product: Product) -> Matrix:
-        start = self._code.at(self._scratch, self._division.offsets[product.weight])
+        offset = self._division.offsets.get(product.weight)
+        start = self._arrays[product.weight]  # without a place in the scratch, it comes packed
+        if offset is not None:
+            start = self._code.at(self._scratch, offset)
         return matrices.packed(start, product, self._division.tiles[product])

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from nerv_jax.kernels.native.code import INT, LONG, POINTER, VOID, Code, Index, long
@@ -111,6 +112,16 @@ def emit_handler(
             builder.atomic_rmw("sub", code.at(record, _USERS), LONG(1), "monotonic")
     builder.call(thread, [record, LONG(0)])
     builder.ret(POINTER(None))
+
+
+def call_frame(arguments: Sequence[int], results: Sequence[int]) -> np.ndarray:
+    """What `HANDLER` reads of XLA's call, for these addresses, if it has only one thread."""
+    addresses, head = [*arguments, *results], _FRAME_RESULTS // 8 + 1
+    words = np.zeros(head + 2 * len(addresses), np.uint64)
+    table, data = (words.ctypes.data + 8 * first for first in (head, head + len(addresses)))
+    words[_FRAME_ARGUMENTS // 8], words[_FRAME_RESULTS // 8] = table, table + 8 * len(arguments)
+    words[head:] = [data + 8 * n - _BUFFER_DATA for n in range(len(addresses))] + addresses
+    return words
 
 
 def _thread(module: Any, work: Callable[[Code, Team], None], threads: int) -> Any:

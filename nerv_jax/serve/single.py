@@ -1,0 +1,91 @@
+"""One step of a network, called again and again on the same weights."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nerv_jax.kernels.compiler.choice import values_only
+from nerv_jax.kernels.compiler.step import Builder, Step, Value, cut
+from nerv_jax.kernels.tuning import Tuning
+
+if TYPE_CHECKING:
+    from nerv_jax.kernels.native.packed import DirectCall, PackedPlan
+
+# `(params, states, frames) -> (next_states, outputs)`, each but the first a list of arrays.
+StepFunction = Callable[[Any, Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
+
+
+class Weights(NamedTuple):
+    """The parameters, and what the native kernel reads in their place if there is one."""
+
+    params: Any
+    tables: list[Any]
+
+
+class SingleStep:
+    """On a CPU the whole step is one native kernel, if it can be. XLA runs any other.
+
+    Attributes:
+        run: `(weights, states, frames) -> (next_states, outputs)`, compiled.
+    """
+
+    def __init__(
+        self, function: StepFunction, arguments: tuple[Any, Any, Any], *, native: bool
+    ) -> None:
+        """`arguments` are arrays like those of a call, or their shapes and types."""
+        self._function = function
+        self._plan = _native_plan(function, arguments) if native else None
+        self._tables = jax.jit(self._plan.tables) if self._plan else lambda _: []
+        self.run = jax.jit(self._run)
+
+    def prepare(self, params: Any) -> Weights:
+        """Work out all that depends on the parameters alone."""
+        with jax.ensure_compile_time_eval():  # they are kept, and may be asked for in a trace
+            return Weights(params, self._tables(jax.tree.leaves(params)))
+
+    @property
+    def is_direct(self) -> bool:
+        return self._plan is not None and self._plan.needs_no_xla
+
+    def direct(self, weights: Weights) -> "DirectCall":
+        """For a step that `is_direct`: a caller of the kernel, with buffers of its own."""
+        from nerv_jax.kernels.native.packed import DirectCall
+
+        assert self._plan
+        return DirectCall(self._plan, [np.ascontiguousarray(table) for table in weights.tables])
+
+    def _run(self, weights: Weights, states: Sequence[Any], frames: Sequence[Any]) -> Any:
+        if self._plan is None:
+            return tuple(map(list, self._function(weights.params, states, frames)))
+        arrays = [*jax.tree.leaves(weights.params), *states, *(x[None] for x in frames)]
+        after, outputs = cut(self._plan.run_with(weights.tables, arrays), len(states))
+        return after, [y[0] for y in outputs]
+
+
+def may_be_native(params: Any) -> bool:
+    """Whether the native loop is wanted here, and the parameters lie where it can read them."""
+    devices = {device for x in jax.tree.leaves(params) for device in x.devices()}
+    is_local = len(devices) <= 1 and all(device.platform == "cpu" for device in devices)
+    return is_local and Tuning().expects_native_loop()
+
+
+def kinds_of(params: Any) -> tuple[tuple[str, jax.ShapeDtypeStruct], ...]:
+    """All that a compiled program depends on, as a key."""
+    return tuple((id, jax.ShapeDtypeStruct(x.shape, x.dtype)) for id, x in params.items())
+
+
+def _native_plan(function: StepFunction, arguments: tuple[Any, Any, Any]) -> "PackedPlan | None":
+    from nerv_jax.kernels.native.description import Unsupported
+    from nerv_jax.kernels.native.packed import PackedPlan
+
+    closed = jax.make_jaxpr(function)(*arguments)
+    values, builder = list(map(Value, closed.in_avals)), Builder()
+    results = builder.inline(closed.jaxpr, values, closed.consts)
+    constants, states = (len(jax.tree.leaves(group)) for group in arguments[:2])
+    step = Step(builder.operations, *cut(values, constants, states), *cut(results, states))
+    try:
+        return None if step.has_effects else PackedPlan.of(values_only(step))
+    except Unsupported:
+        return None

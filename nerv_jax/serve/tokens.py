@@ -1,0 +1,105 @@
+"""A language model's step, compiled once for a batch size."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nerv_jax.graph import checks
+from nerv_jax.graph.execution import Carry, Chunk, execute, fresh_carry
+from nerv_jax.graph.model import Model
+from nerv_jax.graph.network import Network
+from nerv_jax.kernels.borders import Borders
+from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.layers.base import Context
+from nerv_jax.serve.outline import Outline
+from nerv_jax.serve.single import SingleStep, Weights, kinds_of, may_be_native
+
+_MOST_BATCH_SIZES = 4  # each keeps a packed copy of the weights
+
+
+@dataclass(frozen=True, eq=False)
+class TokenStep:
+    """What a network's step is, whatever its parameters. The carry is that of `Network.apply`."""
+
+    single: SingleStep
+    structure: Any
+    kinds: list[tuple[tuple[int, ...], np.dtype]]
+
+    def first_carry(self) -> Carry:
+        zeros = [np.zeros(*kind) for kind in self.kinds]
+        return jax.tree.unflatten(self.structure, zeros)
+
+    def __call__(self, weights: Weights, carry: Carry, tokens: Any) -> tuple[Array, Carry]:
+        """Log-probabilities `[batch, vocabulary]` after int32 `tokens[batch]`, and the carry."""
+        leaves, (scores,) = self.single.run(weights, jax.tree.leaves(carry), [tokens])
+        return scores, self.structure.unflatten(leaves)
+
+
+class Predictor:
+    """`TokenStep` on one model's weights, with as little Python around each call as is safe."""
+
+    def __init__(self, model: Model, port: str) -> None:
+        network, plan = model.network, model.network.plan([port])
+        self._network, self._port = network, port
+        self._params = checks.needed_params(network.wiring, plan.layers, model.device_params)
+        self._steps: dict[int, tuple[TokenStep, Weights]] = {}
+        self._ids = range(*Outline(network, [port]).inputs[0].id_range or (0, 0))
+        if checks.whole_sequence_layers(network.wiring, plan) or _is_traced(self._params.values()):
+            self._ids = range(0)
+
+    def step(self, batch: int) -> tuple[TokenStep, Weights]:
+        """The step for so many slots, and the weights in the form that it reads."""
+        if batch not in self._steps:
+            own = self._params
+            step = _traced(self._network, self._port, kinds_of(own), batch, may_be_native(own))
+            self._steps[batch] = step, step.single.prepare(own)
+        return self._steps[batch]
+
+    def __call__(self, ids: list[int], carry: Any) -> tuple[Array, Carry] | None:
+        """None unless the ids are in range, and the carry is this step's and holds known values."""
+        if min(ids) not in self._ids or max(ids) not in self._ids:
+            return None
+        if len(ids) not in self._steps and len(self._steps) >= _MOST_BATCH_SIZES:
+            return None
+        step, weights = self.step(len(ids))
+        leaves, structure = jax.tree.flatten(step.first_carry() if carry is None else carry)
+        if structure != step.structure or _is_traced(leaves):
+            return None
+        if [(x.shape, x.dtype) for x in leaves] != step.kinds:
+            return None
+        leaves, (scores,) = step.single.run(weights, leaves, [np.array(ids, np.int32)])
+        # A caller's own program may be exported, and must not hold this machine's code.
+        return None if _is_traced([scores]) else (scores, structure.unflatten(leaves))
+
+
+def _is_traced(arrays: Iterable[Any]) -> bool:
+    return any(issubclass(type(x), jax.core.Tracer) for x in arrays)
+
+
+@functools.lru_cache(maxsize=32)
+def _traced(network: Network, port: str, params: Any, batch: int, native: bool) -> TokenStep:
+    wiring, plan, tuning = network.wiring, network.plan([port]), Tuning()
+    first = jax.eval_shape(lambda own: fresh_carry(wiring, plan, own, batch), dict(params))
+    leaves, structure = jax.tree.flatten(first)
+    kinds = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+
+    def step(params: Any, leaves: Sequence[Array], frames: Sequence[Array]) -> tuple[Any, Any]:
+        carry, real = jax.tree.unflatten(structure, leaves), jnp.ones((1, batch), bool)
+        borders = {axis: Borders(real, ~was[None], ~real) for axis, was in carry.open.items()}
+        chunk = Chunk([frames[0][None]], borders, real[0])
+        (logits,), carry = tuning.compute(
+            lambda: execute(wiring, plan, params, chunk, carry, Context(tuning))
+        )
+        after = jax.tree.leaves(carry._replace(open=dict.fromkeys(borders, real[0])))
+        after = [x.astype(kind.dtype) for x, kind in zip(after, kinds, strict=True)]
+        return after, [jax.nn.log_softmax(logits[0])]
+
+    arguments = dict(params), kinds, [jax.ShapeDtypeStruct((batch,), np.int32)]
+    single = SingleStep(step, arguments, native=native)
+    return TokenStep(single, structure, [(kind.shape, kind.dtype) for kind in kinds])
