@@ -37,7 +37,7 @@ class SingleStep:
         """`arguments` are arrays like those of a call, or their shapes and types."""
         self._function = function
         self._plan = _native_plan(function, arguments) if native else None
-        self._tables = jax.jit(self._plan.tables) if self._plan else lambda _: []
+        self._tables: Any = jax.jit(self._plan.tables) if self._plan else lambda _: []
         self.run = jax.jit(self._run)
 
     def prepare(self, params: Any) -> Weights:

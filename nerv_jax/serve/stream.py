@@ -25,6 +25,8 @@ class Stream:
     ((3, 2), (1, 2))
     """
 
+    _state: list[Any]
+
     def __init__(
         self, model: Model, batch_size: int | None = None, *, outputs: Sequence[str] | None = None
     ) -> None:

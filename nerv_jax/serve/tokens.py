@@ -75,7 +75,7 @@ class Predictor:
             return None
         leaves, (scores,) = step.single.run(weights, leaves, [np.array(ids, np.int32)])
         # A caller's own program may be exported, and must not hold this machine's code.
-        return None if _is_traced([scores]) else (scores, structure.unflatten(leaves))
+        return None if _is_traced([scores]) else (scores, step.structure.unflatten(leaves))
 
 
 def _is_traced(arrays: Iterable[Any]) -> bool:

@@ -83,7 +83,10 @@ STREAMING = {
 }
 WHOLE = {
     "both ways": lambda: chain(
-        L.Bidirectional(L.LSTM(3, 2)), L.Bidirectional(L.GRU(4, 2)), L.RNN(4, 3, reverse=True)
+        L.Bidirectional(L.LSTM(3, 2)),
+        L.Bidirectional(L.GRU(4, 2)),
+        L.RNN(4, 3, reverse=True),
+        L.GRU(3, 2, reset_after=False, reverse=True),
     ),
     "own cell both ways": lambda: chain(L.Bidirectional(own_cell())),
     "pools": pools,

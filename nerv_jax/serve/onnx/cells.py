@@ -78,7 +78,7 @@ class _Operator(SequenceLayer):
         direction = "bidirectional" if ways == 2 else "reverse" if cell.reverse else "forward"
         options = {"hidden_size": cell.hidden, "direction": direction}
         if type(cell) is GRU:
-            options["linear_before_reset"] = 1
+            options["linear_before_reset"] = int(cell.reset_after)
         if type(cell) is RNN:
             options["activations"] = (_ACTIVATIONS[cell.activation],) * ways
         lengths = context.frames.valid.sum(axis=0, dtype=jnp.int32)

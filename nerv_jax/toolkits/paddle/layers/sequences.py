@@ -44,7 +44,7 @@ def _window_of(valid: Array, spans: Whole) -> Array:
     """`[time, batch]`: the window of each real frame; for padding, one past the last."""
     ends = lax.cummax(zero_padding(spans.valid, spans.values[..., 1]))
     if jax.export.is_symbolic_dim(ends.shape[0]):  # a bisection must know its length
-        return jnp.where(valid, (ends[:, None] <= ranks(valid)[None]).sum(axis=0), ends.shape[0])
+        return ((ends[:, None] <= ranks(valid)[None]) | ~valid[None]).sum(axis=0)
     search = jax.vmap(lambda a, b: jnp.searchsorted(a, b, side="right"), in_axes=1, out_axes=1)
     return jnp.where(valid, search(ends, ranks(valid).astype(ends.dtype)), ends.shape[0])
 
