@@ -24,6 +24,7 @@ bench: .venv/.peer
 	$(BIN)/python -m benchmarks.device_checks
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.loops
+	$(BIN)/python -m benchmarks.serving
 
 .venv/.library: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
