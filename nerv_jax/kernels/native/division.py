@@ -21,6 +21,7 @@ _WAKING_CYCLES = 150_000  # of work that make it worth waking a thread
 _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns rather than the rows
 _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
+_TILES_A_COPY = 8  # that must read a panel to pay for copying it
 _MOST_PIECES, _PIECE_PANELS, _PIECE_BYTES = 16, 8, 1 << 18
 # Of an operand that stays in a cache while the other passes: the first, but with 16 lanes the
 # second, since what the first holds of so wide a panel does not pay for storing the sums.
@@ -30,13 +31,15 @@ _PANEL_BYTES, _WIDE_PANEL_BYTES = 20 << 10, 88 << 10
 class Tile(NamedTuple):
     """The sums that a product keeps in registers, and how deep it goes before it stores them.
 
-    For each step of its depth, it fetches `fetched` bytes of the weight's next panel ahead.
+    For each step of its depth, it fetches `fetched` bytes of the weight's next panel ahead. If it
+    `copies`, the factors are not packed, and it gathers each panel of the right one before use.
     """
 
     rows: int
     columns: int
     depth: int
     fetched: int = 0
+    copies: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Division:
         shares_steps: whether the members also share the phases of a single step.
         block_steps: the steps in one block.
         offsets: where a weight's packed copy, or the first team's buffer, lies in the scratch.
+        room_bytes: each thread's room for copies of panels. The rooms begin the scratch.
     """
 
     machine: Machine
@@ -61,6 +65,7 @@ class Division:
     block_steps: int
     tiles: dict[Product | Outer, Tile]
     offsets: dict[Buffer, int]
+    room_bytes: int
     team_bytes: int
     scratch_bytes: int
 
@@ -89,14 +94,17 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
     block_steps = _over(kernel.steps, _over(kernel.steps, max(1, block_rows // group_rows)))
 
     tiles: dict[Product | Outer, Tile] = {}
-    offsets, end = {}, 0
     for item in kernel.work():
         if isinstance(item, Outer):
             # Its left operand is not packed, and takes a line of the cache for each row.
-            tiles[item] = _best_tile(
-                item.height, item.width, block_steps * group_rows, machine, LINE
-            )
-        elif isinstance(item, Product):
+            tile = _best_tile(item.height, item.width, block_steps * group_rows, machine, LINE)
+            copies = weight_bytes > CACHED_BYTES and item.height >= _TILES_A_COPY * tile.rows
+            tiles[item] = tile._replace(copies=copies)
+    room_bytes = max((4 * t.columns * t.depth for t in tiles.values() if t.copies), default=0)
+    room_bytes = _whole(room_bytes, 2 * LINE)
+    offsets, end = {}, teams * members * room_bytes
+    for item in kernel.work():
+        if isinstance(item, Product):
             is_each_step = any(item in phase for phase in kernel.loop)
             height = group_rows * (1 if is_each_step else block_steps)
             tile = _best_tile(height, item.width, item.depth, machine, 0)
@@ -119,7 +127,7 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
     team_bytes = _whole(end - first + LINE, 2 * LINE)
     return Division(
         machine, teams, members, shares_steps, groups, group_rows, block_steps, tiles, offsets,
-        team_bytes, first + teams * team_bytes + 2 * LINE,
+        room_bytes, team_bytes, first + teams * team_bytes + 2 * LINE,
     )  # fmt: skip
 
 

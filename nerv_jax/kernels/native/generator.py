@@ -181,6 +181,7 @@ class _Generator:
             code, (left._replace(row=4, column=left.row), right, total),
             Shape(outer.heads, outer.height, place.steps * division.group_rows, outer.width),
             division.tiles[outer], division.machine.lanes, code.builder.not_(is_first), part, parts,
+            code.at(self._scratch, self._team.thread * division.room_bytes),
         )  # fmt: skip
 
     def _clear_factors(self, place: _Place) -> None:

@@ -61,8 +61,12 @@ def emit_product(
     adds: Any,
     part: Index,
     parts: int,
+    room: Any = None,
 ) -> None:
-    """One part of `c = a @ b`, or of `c += a @ b` if `adds`. Rows of `b` may be overrun."""
+    """One part of `c = a @ b`, or of `c += a @ b` if `adds`. Rows of `b` may be overrun.
+
+    If the tile `copies`, `room` is the thread's own place for a panel.
+    """
     a, b, c = matrices
     tall = (
         shape.height // tile.rows
@@ -85,12 +89,18 @@ def emit_product(
                 b.start, head * b.head + k * b.row + panel * (b.panel or 4 * tile.columns)
             )
             sums = code.at(c.start, head * c.head + panel * (4 * tile.columns))
+            right_row = 4 * tile.columns if tile.copies else b.row
+            if tile.copies:
+                kind = ir.VectorType(REAL, -(-columns // lanes) * lanes)
+                with code.loop(0, code.variable(depth)) as n:
+                    code.store(room, n * right_row, code.load(right, n * b.row, kind))
+                right = room
 
             ranges = [(tile.rows, rows)]
             if low:  # the first part takes the short tile too
                 ranges.append((low, (tall, tall + 1 - code.minimum(part if by_rows else 0, 1))))
             for height, numbers in ranges:
-                strides = (a.row, a.column, b.row, c.row, tile.fetched)
+                strides = (a.row, a.column, right_row, c.row, tile.fetched, tile.copies)
                 function = _tile(code.module, height, columns, lanes, *strides)
                 with code.loop(*numbers) as number:
                     first = number * tile.rows
@@ -168,12 +178,14 @@ def _tile(
     b_step: int,
     c_row: int,
     fetched: int,
+    fetches_left: bool,
 ) -> Any:
     """The function `(a, b, c, later, depth, adds)` for one tile of this size and these strides.
 
-    `later` is only prefetched, which cannot fault, so it may lie past the weights' end.
+    It fetches ahead from `later` and, if `fetches_left`, the lines of `a` that the next tiles need.
+    That cannot fault, so these may lie past a buffer's end.
     """
-    name = f"tile.{rows}.{columns}.{a_row}.{a_step}.{b_step}.{c_row}.{fetched}"
+    name = f"tile.{rows}.{columns}.{a_row}.{a_step}.{b_step}.{c_row}.{fetched}.{fetches_left}"
     if name in module.globals:
         return module.globals[name]
     code = Code(module, name, VOID, [POINTER] * 4 + [LONG, BIT])
@@ -206,6 +218,8 @@ def _tile(
         for offset in range(0, _UNROLL * fetched, LINE):
             _prefetch(code, code.at(later, k * fetched + offset), cache=2, for_writing=False)
         for more in range(_UNROLL):
+            if fetches_left:
+                _prefetch(code, code.at(a, (k + more) * a_step + LINE), cache=2, for_writing=False)
             multiply(k + more)
     with code.loop(unrolled, depth) as k:
         multiply(k)

@@ -39,7 +39,7 @@ class Team:
     """One thread's view of the shared record."""
 
     def __init__(self, code: Code, record: Any, thread: Index, threads: int) -> None:
-        self._code, self._record, self._thread, self._threads = code, record, thread, threads
+        self._code, self._record, self.thread, self._threads = code, record, thread, threads
         self._passed = code.slot(LONG(0))
 
     def pointer(self, number: int) -> Any:
@@ -61,7 +61,7 @@ class Team:
         done = code.at(self._record, _DONE)
         with code.loop(0, self._threads * pieces) as turn:
             # Its own parts first, whose data it has cached.
-            owner, piece = (self._thread + turn // pieces) % self._threads, turn % pieces
+            owner, piece = (self.thread + turn // pieces) % self._threads, turn % pieces
             claim, ticket = code.at(self._record, owner * _SLOT + _CLAIMS), passed + piece
             seen = builder.load_atomic(claim, "monotonic", 8, typ=LONG)
             with code.when(code.compare(code.variable(seen), "==", ticket)):

@@ -124,6 +124,9 @@ def test_it_is_right_and_stays_inside_its_buffers(
         "_PANEL_BYTES": 1000,
         "_PIECE_BYTES": 0,
         "_PIECE_PANELS": 1,
+        "_WIDE_PANEL_BYTES": 3000,
+        "_TILES_A_COPY": 1,
+        "CACHED_BYTES": 10_000,
     }
     for name, limit in limits.items():
         monkeypatch.setattr(division, name, limit)
