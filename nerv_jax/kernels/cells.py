@@ -15,6 +15,13 @@ def row(vector: Array, like: Array) -> Array:
     return vector.reshape((1,) * (like.ndim - 1) + (-1,))
 
 
+def by_heads(x: Array, weight: Array) -> list[Array]:
+    """`x[..., dim]` through a block-diagonal `weight[heads, stripe, n stripe]`: n arrays like x."""
+    heads, stripe, width = weight.shape
+    sums = jnp.einsum("...hi,hio->...ho", x.reshape(*x.shape[:-1], heads, stripe), weight)
+    return [part.reshape(x.shape) for part in jnp.split(sums, width // stripe, axis=-1)]
+
+
 def lstm_update(
     gates: tuple[Array, Array, Array, Array],
     cell: Array,

@@ -1,5 +1,6 @@
 """Layers, and the protocol for writing new ones."""
 
+from importlib import import_module
 from typing import Any
 
 from nerv_jax import toolkit_tables
@@ -10,6 +11,7 @@ from nerv_jax.layers.activations import (
     LogSoftmax,
     ReLU,
     Sigmoid,
+    SiLU,
     Softmax,
     Tanh,
 )
@@ -18,13 +20,15 @@ from nerv_jax.layers.base import Context, Layer, Param, Port, SequenceLayer, Who
 from nerv_jax.layers.combiners import Concat, Product, Split, Sum
 from nerv_jax.layers.dropout import Dropout
 from nerv_jax.layers.functions import Lambda, Recurrent
-from nerv_jax.layers.linear import Affine, Bias, Embedding, LayerNorm, Scale
+from nerv_jax.layers.linear import Affine, Bias, Embedding, LayerNorm, RMSNorm, Scale
 from nerv_jax.layers.losses import Loss, Penalty, SoftmaxCrossEntropy, SquaredError
+from nerv_jax.layers.parallel import RGLRU, CausalConv, MinGRU
 from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Cell, LinearRecurrence
 from nerv_jax.layers.registry import register
 from nerv_jax.layers.sequence_losses import CRF, CTC, Viterbi
 from nerv_jax.layers.splice import Splice
+from nerv_jax.layers.xlstm import MLSTM, SLSTM
 
 __all__ = [
     "CRF",
@@ -32,11 +36,15 @@ __all__ = [
     "GELU",
     "GRU",
     "LSTM",
+    "MLSTM",
+    "RGLRU",
     "RNN",
+    "SLSTM",
     "Affine",
     "Attention",
     "Bias",
     "Bidirectional",
+    "CausalConv",
     "Cell",
     "ClipErrors",
     "Concat",
@@ -50,15 +58,19 @@ __all__ = [
     "LinearRecurrence",
     "LogSoftmax",
     "Loss",
+    "MinGRU",
     "Param",
     "Penalty",
     "Pool",
     "Port",
     "Product",
+    "RMSNorm",
     "ReLU",
     "Recurrent",
+    "Residual",
     "Scale",
     "SequenceLayer",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "SoftmaxCrossEntropy",
@@ -75,6 +87,8 @@ __all__ += list(toolkit_tables.PUBLIC_LAYERS)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "Residual":  # it is made of a network, so it lives further down the import order
+        return import_module("nerv_jax.compose.residual").Residual
     if name not in toolkit_tables.PUBLIC_LAYERS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return toolkit_tables.load(f"{toolkit_tables.PUBLIC_LAYERS[name]}:{name}")

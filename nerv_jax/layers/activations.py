@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
     "relu": jax.nn.relu,
     "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "silu": jax.nn.silu,
     "softmax": jax.nn.softmax,
     "logsoftmax": jax.nn.log_softmax,
 }
@@ -72,6 +73,13 @@ class GELU(_Activation):
     """`x * Φ(x)` on `[..., dim]`, exact."""
 
     _function = "gelu"
+
+
+@register("SiLU")
+class SiLU(_Activation):
+    """`x * σ(x)` on `[..., dim]`, also called swish."""
+
+    _function = "silu"
 
 
 @register("Softmax")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nerv_jax.errors import check_amount
 from nerv_jax.kernels.cells import row
 from nerv_jax.kernels.softmax import take_rows
 from nerv_jax.layers.base import (
@@ -158,3 +159,23 @@ class LayerNorm(_Sized):
         normal = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
         scaled = normal * row(params["scale"], normal)
         return scaled + row(params["bias"], scaled) if self.bias else scaled
+
+
+@register("RMSNorm")
+@dataclass(frozen=True)
+class RMSNorm(_Sized):
+    """`x / sqrt(mean(x²) + epsilon) * scale[dim]` over each frame."""
+
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        check_amount("The epsilon of RMSNorm", self.epsilon, may_be_zero=False)
+        super().__post_init__()
+
+    def param_specs(self) -> Mapping[str, Param]:
+        return {"scale": Param((self.dim,), constant(1.0))}
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        x = inputs[0]
+        normal = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        return normal * row(params["scale"], normal)

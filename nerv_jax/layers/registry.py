@@ -14,7 +14,11 @@ _Class = TypeVar("_Class", bound=type)
 _CLASSES: dict[str, Any] = {}
 _NAMES: dict[type, str] = {}
 # Layers that are made of networks live further down the import order.
-_COMPOSITES = ("nerv_jax.graph.network", "nerv_jax.compose.block_array")
+_COMPOSITES = (
+    "nerv_jax.graph.network",
+    "nerv_jax.compose.block_array",
+    "nerv_jax.compose.residual",
+)
 
 
 def register(name: str) -> Callable[[_Class], _Class]:

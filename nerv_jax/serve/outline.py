@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nerv_jax.compose.block_array import SequenceBlockArray
+from nerv_jax.compose.residual import SequenceResidual
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
 from nerv_jax.graph.model import prediction_ports
@@ -146,7 +147,7 @@ def with_ids(layer: Layer, ids: Mapping[str, str]) -> Layer:
 
 
 def _opens(layer: Layer) -> bool:
-    return type(layer) in (Nested, SequenceBlockArray)
+    return type(layer) in (Nested, SequenceBlockArray, SequenceResidual)
 
 
 def _as_network(array: Layer) -> Network:

@@ -12,6 +12,7 @@ from nerv_jax import layers
 from nerv_jax.errors import WiringError
 from tests.support import (
     assert_close,
+    chain,
     normal,
     outputs_and_gradients,
     random_flags,
@@ -43,6 +44,8 @@ CELLS = {
     "learnt start": layers.Recurrent(
         singular_step, 2, 3, {"u": (3, 3), "w": (2, 3), "h": 3}, state=lambda p: p["h"]
     ),
+    "xlstm": chain(layers.SLSTM(2, 4, 2), layers.MLSTM(4, 4, 2)),
+    "parallel": layers.Residual(chain(layers.CausalConv(2), layers.RGLRU(2), layers.MinGRU(2, 2))),
     "linear": nj.sequential(
         a=layers.Affine(2, 6), b=layers.Split((3, 3)), c=layers.LinearRecurrence(3)
     ),

@@ -34,6 +34,8 @@ CASES = [
         [np.full((1, 1, 1), 300, np.float16)] * 2,
         lambda p: np.full((1, 1, 1), 9e4),
     ),
+    (layers.RMSNorm(3, 0.1), [X], lambda p: X / np.sqrt(summed(X**2) / 3 + 0.1) * p["scale"]),
+    (layers.SiLU(), [X], lambda p: X * special.expit(X)),
     (layers.ReLU(), [X], lambda p: X.clip(0)),
     (layers.GELU(), [X], lambda p: X * special.ndtr(X)),
     (layers.Softmax(), [X], lambda p: np.exp(LOG_P)),
