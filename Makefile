@@ -1,8 +1,9 @@
 PYTHON ?= python3
+CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench gpu-compile gpu-report
 
 demo: .venv/.library
 	$(BIN)/python examples/demo.py
@@ -26,11 +27,23 @@ bench: .venv/.peer
 	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.serving
 
+# In an environment of its own, since JAX looks for a card wherever it finds the CUDA plugin.
+gpu-compile: build/gpu-compile/.installed
+	build/gpu-compile/bin/python -m benchmarks.gpu.compile $(ARGS)
+
+gpu-report: .venv/.peer .venv/.$(CUDA)
+	$(BIN)/python -m benchmarks.gpu.report $(ARGS)
+
+build/gpu-compile/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[gpu-compile]'
+	touch $@
+
 .venv/.library: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.dev .venv/.docs .venv/.peer: .venv/.%: .venv/.library
+.venv/.dev .venv/.docs .venv/.peer .venv/.cuda12 .venv/.cuda13: .venv/.%: .venv/.library
 	$(INSTALL) --editable '.[$*]'
 	touch $@

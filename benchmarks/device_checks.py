@@ -1,38 +1,57 @@
 """Checks on the default device: the fast step against the reference, and a large step's memory."""
 
 import sys
+from collections.abc import Iterable
 
 import jax
 import numpy as np
 
 import nerv_jax as nj
 from benchmarks.speed import ours, work
+from nerv_jax.train.trials import TOLERANCES
 
 CELLS = {"lstm": "lstm", "gru": "gru", "wired": ours.wired_lstm, "step": ours.step_lstm}
-# Of each parameter's update, relative to its norm. bfloat16 has 8 significant bits.
-TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 MEMORY_LIMIT = 6e9
 
 
-def update(network: nj.Network, batch: nj.Batch, tuning: nj.Tuning) -> dict[str, np.ndarray]:
+def precisions() -> list[str]:
+    """Those that can run here. A card from before Ampere has no bfloat16."""
+    is_old = jax.default_backend() == "gpu" and nj.Tuning().for_training().precision == "float32"
+    return ["float32"] if is_old else ["float32", "bfloat16"]
+
+
+def difference(found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> float:
+    """The largest error of an array, relative to its norm; or NaN."""
+    errors = [np.linalg.norm(found[id] - x) / np.linalg.norm(x) for id, x in expected.items()]
+    return float(np.max(errors))
+
+
+def loss_and_update(network: nj.Network, batch: nj.Batch, tuning: nj.Tuning) -> tuple[dict, dict]:
     trainer = nj.Trainer(network, nj.optim.sgd(100.0), tuning=tuning)
     state = trainer.init(jax.random.key(0))
-    moved = trainer.step(state, batch)[0].params
-    return {id: np.asarray(moved[id] - state.params[id]) for id in moved}
+    moved, loss = trainer.step(state, batch)
+    values = dict(enumerate(map(np.asarray, [loss, *jax.tree.leaves(moved.carry.layers)])))
+    return values, {id: np.asarray(x - state.params[id]) for id, x in moved.params.items()}
 
 
-def gradients_agree() -> bool:
+def steps_agree(cells: Iterable[str] = CELLS) -> bool:
+    """The loss, the next state and the gradients, on packed sentences with dropout."""
     rng = np.random.default_rng(0)
     sentences = [rng.integers(500, size=rng.integers(2, 30)) for _ in range(12)]
-    batch, agree = next(iter(nj.pack_sequences(sentences, 6, 45))), True
-    for name, cell in CELLS.items():
-        network = nj.language_model(500, 50, cell=cell)
-        plain = update(network, batch, nj.Tuning(reference=True, precision="float32"))
-        for precision, tolerance in TOLERANCES.items():
-            fast = update(network, batch, nj.Tuning(precision=precision, max_logits=100_000))
-            error = max(np.linalg.norm(fast[id] - x) / np.linalg.norm(x) for id, x in plain.items())
-            print(f"{name}, {precision}: gradients differ by {error:.1e} (limit {tolerance:.0e})")
-            agree &= bool(error <= tolerance)
+    batch, agree = next(iter(nj.pack_sequences(sentences, 6, 13))), True
+    for name in cells:
+        network = nj.language_model(500, 50, cell=CELLS[name])
+        plain = loss_and_update(network, batch, nj.Tuning(reference=True, precision="float32"))
+        # Between them the two also take the loss in blocks, and the steps in an uneven loop.
+        for precision, unroll in zip(precisions(), (4, None), strict=False):
+            tuning = nj.Tuning(precision=precision, unroll=unroll, max_logits=unroll and 30_000)
+            values, gradients = map(difference, loss_and_update(network, batch, tuning), plain)
+            limit = TOLERANCES[precision]
+            print(
+                f"- {name}, {precision}: values differ by {values:.1e} and gradients by "
+                f"{gradients:.1e} (limit {limit:.0e})"
+            )
+            agree &= values <= limit and gradients <= limit
     return agree
 
 
@@ -53,4 +72,4 @@ def large_step_fits() -> bool:
 
 if __name__ == "__main__":
     print(jax.devices()[0].device_kind)
-    sys.exit(0 if all([gradients_agree(), large_step_fits()]) else "A check failed.")
+    sys.exit(0 if all([steps_agree(), large_step_fits()]) else "A check failed.")
