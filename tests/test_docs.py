@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The other pages show calls on the reader's own files.
 SELF_CONTAINED = ["README", "concepts", "layers", "scan", "training", "language-models"]
-SELF_CONTAINED += ["serving"]
+SELF_CONTAINED += ["sequences", "serving"]
 
 
 @pytest.mark.slow
