@@ -1,0 +1,1 @@
+"""Letters to sounds on CMUdict, beside the same models in PyTorch."""
