@@ -57,6 +57,8 @@ def next_token(model: Model, tokens: Any, carry: Carry | None = None) -> tuple[A
 
 def _compiled_step(model: Model, tokens: Any, carry: Any) -> tuple[Array, Carry] | None:
     """None leaves the call to `Network.apply`, which takes traced values and explains bad ones."""
+    if type(tokens) is list and len(tokens) == 1 and type(tokens[0]) is int:
+        return model.compiled(predictor)(tokens, carry)
     try:
         ids = np.asarray(tokens)
     except jax.errors.TracerArrayConversionError:

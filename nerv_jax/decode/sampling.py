@@ -81,7 +81,7 @@ def _draw(
         carry = carry._replace(
             open={axis: x & (token != reset_id) for axis, x in carry.open.items()}
         )
-        scores, carry = predict(weights, carry, token[None].astype(jnp.int32))
+        scores, carry = predict(weights, carry, token)
         return scores[0] + penalty, carry
 
     def step(loop: tuple[Array, Carry], frame: tuple[Array, Array]) -> tuple[tuple, Array]:

@@ -133,11 +133,15 @@ class Run:
     def valid(self, axis: Axis) -> Array:
         return self.chunk.present if axis is None else self.borders[axis].valid
 
+    def labelled(self, axis: str) -> Array:
+        flags = self.chunk.flags[axis]
+        return flags.valid if isinstance(flags, Borders) else flags & UNLABELLED == 0
+
     def counted(self, source: End) -> Array:
         """Where an output means something: for a loss, not at an ignored label."""
         axis = self.wiring.axis(source)
         if axis and isinstance(self.wiring.layers.get(source.layer), Loss):
-            return self.valid(axis) & (self.chunk.flags[axis] & UNLABELLED == 0)
+            return self.valid(axis) & self.labelled(axis)
         return self.valid(axis)
 
     def take_inputs(self, ends: Sequence[End]) -> None:
@@ -278,7 +282,7 @@ class Run:
         if self.wiring.port(end).kind == "whole":
             return Whole(value, self.valid(axis))
         if axis and self.wiring.port(end).kind == "target":
-            return zero_padding(self.chunk.flags[axis] & UNLABELLED == 0, value)
+            return zero_padding(self.labelled(axis), value)
         if axis is None and (own := self.wiring.axes[end.layer]):
             return jnp.broadcast_to(value, (self.valid(own).shape[0], *value.shape))
         return value

@@ -38,7 +38,7 @@ class Programs:
         self._single, self.state_kinds, self.output_kinds = _for_one_frame(
             self.pieces, kinds_of(params), batch, may_be_native(params)
         )
-        self._weights = self._single.prepare(params)
+        self._params, self._weights = params, self._single.prepare(params)
         self._is_direct = self._single.is_direct and not self.pieces.look_ahead
         if not self._is_direct:  # so that the first frame does not wait for the compiler
             self.advance(self.first_state(), self.blank(1), np.zeros(batch, np.int32))
@@ -67,8 +67,7 @@ class Programs:
             state, outputs = self._single.run(self._weights, state, [*inputs, lengths])
             ready = outputs.pop() if self.pieces.look_ahead else lengths
         else:
-            params = self._weights.params
-            outputs, ready, state = self._advance(params, state, inputs, lengths, ending)
+            outputs, ready, state = self._advance(self._params, state, inputs, lengths, ending)
         ready = np.asarray(ready) if self.pieces.look_ahead else lengths
         return list(map(np.asarray, outputs)), ready, list(state)
 

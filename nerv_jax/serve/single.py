@@ -1,10 +1,9 @@
 """One step of a network, called again and again on the same weights."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 
 from nerv_jax.kernels.compiler.choice import values_only
 from nerv_jax.kernels.compiler.step import Builder, Step, Value, cut
@@ -17,11 +16,8 @@ if TYPE_CHECKING:
 StepFunction = Callable[[Any, Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
 
 
-class Weights(NamedTuple):
-    """The parameters, and what the native kernel reads in their place if there is one."""
-
-    params: Any
-    tables: list[Any]
+# The parameters, or what a native kernel reads in their place.
+Weights = Any
 
 
 class SingleStep:
@@ -37,13 +33,12 @@ class SingleStep:
         """`arguments` are arrays like those of a call, or their shapes and types."""
         self._function = function
         self._plan = _native_plan(function, arguments) if native else None
-        self._tables: Any = jax.jit(self._plan.tables) if self._plan else lambda _: []
         self.run = jax.jit(self._run)
 
     def prepare(self, params: Any) -> Weights:
         """Work out all that depends on the parameters alone."""
         with jax.ensure_compile_time_eval():  # they are kept, and may be asked for in a trace
-            return Weights(params, self._tables(jax.tree.leaves(params)))
+            return self._plan.prepare(jax.tree.leaves(params)) if self._plan else params
 
     @property
     def is_direct(self) -> bool:
@@ -54,13 +49,13 @@ class SingleStep:
         from nerv_jax.kernels.native.packed import DirectCall
 
         assert self._plan
-        return DirectCall(self._plan, [np.ascontiguousarray(table) for table in weights.tables])
+        return DirectCall(self._plan, weights)
 
     def _run(self, weights: Weights, states: Sequence[Any], frames: Sequence[Any]) -> Any:
         if self._plan is None:
-            return tuple(map(list, self._function(weights.params, states, frames)))
-        arrays = [*jax.tree.leaves(weights.params), *states, *(x[None] for x in frames)]
-        after, outputs = cut(self._plan.run_with(weights.tables, arrays), len(states))
+            return tuple(map(list, self._function(weights, states, frames)))
+        arrays = [*states, *(x[None] for x in frames)]
+        after, outputs = cut(self._plan.run_with(weights, arrays), len(states))
         return after, [y[0] for y in outputs]
 
 

@@ -1,7 +1,7 @@
 """A language model's step, compiled once for a batch size."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,17 +28,16 @@ class TokenStep:
     """What a network's step is, whatever its parameters. The carry is that of `Network.apply`."""
 
     single: SingleStep
-    structure: Any
-    kinds: list[tuple[tuple[int, ...], np.dtype]]
+    carry_kinds: Carry
 
     def first_carry(self) -> Carry:
-        zeros = [np.zeros(*kind) for kind in self.kinds]
-        return jax.tree.unflatten(self.structure, zeros)
+        return jax.tree.map(lambda kind: np.zeros(kind.shape, kind.dtype), self.carry_kinds)
 
     def __call__(self, weights: Weights, carry: Carry, tokens: Any) -> tuple[Array, Carry]:
-        """Log-probabilities `[batch, vocabulary]` after int32 `tokens[batch]`, and the carry."""
-        leaves, (scores,) = self.single.run(weights, jax.tree.leaves(carry), [tokens])
-        return scores, self.structure.unflatten(leaves)
+        """Log-probabilities `[batch, vocabulary]` after `tokens[batch]`, and the carry."""
+        leaves, structure = jax.tree.flatten(carry)
+        leaves, (scores,) = self.single.run(weights, leaves, [jnp.int32(tokens).reshape(-1)])
+        return scores, jax.tree.unflatten(structure, leaves)
 
 
 class Predictor:
@@ -49,8 +48,10 @@ class Predictor:
         self._network, self._port = network, port
         self._params = checks.needed_params(network.wiring, plan.layers, model.device_params)
         self._steps: dict[int, tuple[TokenStep, Weights]] = {}
+        self._calls: dict[int, tuple[Any, Weights, Carry]] = {}
         self._ids = range(*Outline(network, [port]).inputs[0].id_range or (0, 0))
-        if checks.whole_sequence_layers(network.wiring, plan) or _is_traced(self._params.values()):
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in self._params.values())
+        if is_traced or checks.whole_sequence_layers(network.wiring, plan):
             self._ids = range(0)
 
     def step(self, batch: int) -> tuple[TokenStep, Weights]:
@@ -65,21 +66,27 @@ class Predictor:
         """None unless the ids are in range, and the carry is this step's and holds known values."""
         if min(ids) not in self._ids or max(ids) not in self._ids:
             return None
-        if len(ids) not in self._steps and len(self._steps) >= _MOST_BATCH_SIZES:
+        tokens = ids[0] if len(ids) == 1 else np.array(ids, np.int32)  # a number is sent sooner
+        if len(ids) not in self._calls:
+            if len(self._calls) >= _MOST_BATCH_SIZES:
+                return None
+            step, weights = self.step(len(ids))
+            first = step.first_carry()
+            self._calls[len(ids)] = (
+                _run.lower(step, weights, first, tokens).compile(),
+                weights,
+                first,
+            )
+        call, weights, first = self._calls[len(ids)]
+        # A compiled program checks the carry far sooner than Python would. It also refuses traced
+        # values, so this machine's code never enters a caller's program, which may be exported.
+        try:
+            return call(weights, first if carry is None else carry, tokens)
+        except (TypeError, ValueError):
             return None
-        step, weights = self.step(len(ids))
-        leaves, structure = jax.tree.flatten(step.first_carry() if carry is None else carry)
-        if structure != step.structure or _is_traced(leaves):
-            return None
-        if [(x.shape, x.dtype) for x in leaves] != step.kinds:
-            return None
-        leaves, (scores,) = step.single.run(weights, leaves, [np.array(ids, np.int32)])
-        # A caller's own program may be exported, and must not hold this machine's code.
-        return None if _is_traced([scores]) else (scores, step.structure.unflatten(leaves))
 
 
-def _is_traced(arrays: Iterable[Any]) -> bool:
-    return any(issubclass(type(x), jax.core.Tracer) for x in arrays)
+_run = jax.jit(TokenStep.__call__, static_argnums=0)
 
 
 @functools.lru_cache(maxsize=32)
@@ -101,5 +108,4 @@ def _traced(network: Network, port: str, params: Any, batch: int, native: bool) 
         return after, [jax.nn.log_softmax(logits[0])]
 
     arguments = dict(params), kinds, [jax.ShapeDtypeStruct((batch,), np.int32)]
-    single = SingleStep(step, arguments, native=native)
-    return TokenStep(single, structure, [(kind.shape, kind.dtype) for kind in kinds])
+    return TokenStep(SingleStep(step, arguments, native=native), first)

@@ -136,7 +136,7 @@ def _threads(kernel: Kernel, machine: Machine, may_copy_weights: bool) -> tuple[
 
     def time(teams: int, members: int, shares_steps: bool) -> float:
         rows = _over(kernel.rows, teams)
-        steps = _over(_SHARED_BLOCK_ROWS, rows)
+        steps = min(kernel.steps, _over(_SHARED_BLOCK_ROWS, rows))
         block = phase_cycles(kernel.before + kernel.after, steps * rows, members, machine)
         step = phase_cycles(kernel.loop, rows, members if shares_steps else 1, machine)
         # Rows need no meetings, which a busy machine makes dearer than the model knows.

@@ -28,8 +28,11 @@ def array_shape(kernel: Kernel, buffer: Buffer, teams: int = 1) -> tuple[int, ..
     return (*lead[buffer.span], buffer.width)
 
 
-def generate(kernel: Kernel, division: Division) -> str:
-    """The module, whose handler takes the arguments and gives the results, then its scratch."""
+def generate(kernel: Kernel, division: Division, places: Sequence[tuple[int, int]] = ()) -> str:
+    """The module, whose handler takes the arguments and gives the results, then its scratch.
+
+    If arguments share an operand, `places` has the operand and the offset of each.
+    """
     module = ir.Module()
     sizes = [
         functools.reduce(int.__mul__, array_shape(kernel, b, division.teams), b.dtype.itemsize)
@@ -39,7 +42,7 @@ def generate(kernel: Kernel, division: Division) -> str:
         module,
         lambda code, team: _Generator(code, team, kernel, division).emit(),
         division.threads,
-        len(kernel.arguments),
+        places or [(number, 0) for number in range(len(kernel.arguments))],
         [*sizes, division.scratch_bytes],
     )
     return str(module)

@@ -77,23 +77,26 @@ def emit_handler(
     module: Any,
     work: Callable[[Code, Team], None],
     threads: int,
-    arguments: int,
+    arguments: Sequence[tuple[int, int]],
     results: Sequence[int],
 ) -> None:
-    """`HANDLER`, which has `threads` threads do `work`. `results` are their sizes in bytes."""
+    """`HANDLER`, which has `threads` threads do `work`.
+
+    `arguments` are the operand and the offset at which each lies; `results` are sizes in bytes.
+    """
     thread = _thread(module, work, threads)
     code = Code(module, HANDLER, POINTER, [POINTER])
     (frame,), builder = code.parameters, code.builder
     _answer_version_query(code, frame)
 
-    size = _pointers(threads) + 8 * (arguments + len(results))
+    size = _pointers(threads) + 8 * (len(arguments) + len(results))
     record = code.call("calloc", POINTER, LONG(1), LONG(size))
     code.store(record, _USERS, LONG(threads), 8)
-    places = [(_FRAME_ARGUMENTS, n, 0) for n in range(arguments)]
-    places += [(_FRAME_RESULTS, n, length) for n, length in enumerate(results)]
-    for number, (table, index, length) in enumerate(places):
+    places = [(_FRAME_ARGUMENTS, n, offset, 0) for n, offset in arguments]
+    places += [(_FRAME_RESULTS, n, 0, length) for n, length in enumerate(results)]
+    for number, (table, index, offset, length) in enumerate(places):
         buffer = code.load(code.load(frame, table, POINTER), 8 * index, POINTER)
-        data = code.load(buffer, _BUFFER_DATA, POINTER)
+        data = code.at(code.load(buffer, _BUFFER_DATA, POINTER), offset)
         code.store(record, _pointers(threads) + 8 * number, data, 8)
         if sys.platform == "linux" and length >= _LARGE_BYTES and sum(results) >= _HUGE_PAGE:
             _ask_for_huge_pages(code, data, length)
