@@ -15,8 +15,8 @@ from nerv_jax.kernels.precision import call_with_exact_products
 _Result = TypeVar("_Result")
 NATIVE_IS_TESTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
 _PRECISIONS = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
-_FULL_UNROLL_STEPS = 40
-_BOUNDED_UNROLLS = range(32, 15, -1)  # of these, the one that leaves the fewest steps over
+# Of these, the one that leaves the fewest steps over. Each step written out slows the compilation.
+_GPU_UNROLLS = range(12, 6, -1)
 # On a CPU, larger blocks lose more by leaving the cache together than `vmap` saves in calls.
 _SMALL_WEIGHTS, _SMALL_WORK = 10_000, 100_000
 
@@ -86,9 +86,9 @@ class Tuning:
             return min(self.unroll, steps)
         if not _on_gpu():
             return 1
-        if steps <= _FULL_UNROLL_STEPS:
+        if steps <= max(_GPU_UNROLLS):
             return steps
-        return min(_BOUNDED_UNROLLS, key=lambda count: steps % count)
+        return min(_GPU_UNROLLS, key=lambda count: steps % count)
 
     def padded(self, width: int) -> int:
         """`width` rounded up to what the device's matrix units like."""

@@ -31,7 +31,6 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 _LEAST_NORM = 1e-3  # of the largest, as a gradient that should be zero holds only rounding
 _LEAST_GAIN = 0.03  # less than this is noise
 _ROUNDS, _ROUND_SECONDS = 5, 0.05
-_MOST_UNROLLED = 128
 
 
 class Trial(NamedTuple):
@@ -80,7 +79,7 @@ def _trials(update: Update, devices: Devices, data: CheckedBatch) -> Iterator[Tr
     if own.reference or not recurs:
         return
     steps, on_cpu = max(map(len, data.chunk.flags.values())), jax.default_backend() == "cpu"
-    unrolls = {min(n, steps) for n in ((4,) if on_cpu else (8, _MOST_UNROLLED))}
+    unrolls = {min(n, steps) for n in ((4,) if on_cpu else (16, 64))}
     stacks = objective.plan(dataclasses.replace(own, wavefront=True)) != plan
     for_any_loop: _Fields = {"wavefront": [True] if stacks else []}
     for_portable = for_any_loop | {

@@ -46,6 +46,26 @@ def test_values_and_gradients_are_those_of_the_plain_scan(step, unroll, reverse)
     assert_close(fast, results(nj.Tuning(reference=True)))
 
 
+def test_what_a_step_stores_has_the_shape_of_the_padded_operand():
+    def step(state, x):
+        new = jnp.tanh(state[0] @ WEIGHTS["u"] + state[1] * x)
+        return (new, state[1] + new), jnp.sin(new)
+
+    def run(xs):
+        tuning = nj.Tuning(loop="portable", unroll=2, pad_to=4)
+        return nj.scan(step, (xs[0], xs[1]), xs, tuning=tuning)
+
+    lines = jax.jit(run).lower(normal(0, 6, 2, 3)).as_text().splitlines()
+    (ahead_of_product,) = [x for x in lines if "optimization_barrier" in x and "<2x4x" in x]
+    assert "<2x3x" not in ahead_of_product
+
+
+def test_a_gpu_unrolls_a_few_steps_that_divide_the_chunk(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    unrolls = {steps: nj.Tuning().unroll_for(steps) for steps in (1, 12, 20, 35, 37, 256)}
+    assert unrolls == {1: 1, 12: 12, 20: 10, 35: 7, 37: 12, 256: 8}
+
+
 def lowered_step(platform, **options):
     trainer = nj.Trainer(chain(nj.layers.LSTM(6, 6)), nj.optim.sgd(0.1), **options)
     state = jax.eval_shape(trainer.init, jax.random.key(0))

@@ -6,7 +6,9 @@ write it. The time is an argument of that kernel, so all steps share its code.
 """
 
 import functools
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +29,9 @@ from nerv_jax.kernels.compiler.step import (
     paired,
 )
 
+_Shape = tuple[int, ...]
+_SMALL = 2**15  # numbers in a step's output, up to which a further copy costs less than a launch
+
 
 def run(steps: int, reverse: bool, unroll: int, step: Step, arrays: Sequence[Any]) -> list[Any]:
     """The loop's results, with `unroll` steps in each iteration."""
@@ -36,6 +41,9 @@ def run(steps: int, reverse: bool, unroll: int, step: Step, arrays: Sequence[Any
     # Or XLA would fold the times, and the making of frames and weights, into each step's kernels.
     offsets = [np.uint32(offset) for offset in range(unroll)]
     offsets, constants, frames = map(lax.optimization_barrier, (offsets, constants, frames))
+
+    whole, rest = divmod(steps, unroll)
+    groups = _sharing_an_array(step.outputs) if whole > 1 else [[v] for v in step.outputs]
 
     def block(size: int, states: Any, start: Any) -> Any:
         waiting, earlies, lates = _zeros(phases.late), [], []
@@ -48,17 +56,26 @@ def run(steps: int, reverse: bool, unroll: int, step: Step, arrays: Sequence[Any
         states, waiting = lax.optimization_barrier((states, waiting))
         rows = [a + b for a, b in zip(earlies, [*lates[1:], waiting], strict=True)]
         columns = paired(phases.early + phases.late, zip(*rows[::order], strict=True))
-        return states, [jnp.stack(columns[value]) for value in step.outputs]
+        return states, [jnp.stack([jnp.stack(columns[v]) for v in group]) for group in groups]
 
-    whole, rest = divmod(steps, unroll)
     parts = [(unroll, np.arange(whole) * unroll), (rest, np.array([steps - rest]))]
     carry, pieces = states + _zeros(step.sums), []
     for size, starts in parts[: 1 + bool(rest)][::order]:
         iteration = functools.partial(block, size)
         carry, stacked = lax.scan(iteration, carry, starts.astype(np.uint32), reverse=reverse)
-        pieces.append([lax.collapse(y, 0, 2) for y in stacked])
+        found = {v: y[:, n] for g, y in zip(groups, stacked, strict=True) for n, v in enumerate(g)}
+        pieces.append([lax.collapse(found[value], 0, 2) for value in step.outputs])
     final, sums = cut(carry, len(states))
     return [*final, *map(jnp.concatenate, zip(*pieces[::order], strict=True)), *sums]
+
+
+def _sharing_an_array(outputs: Sequence[Value]) -> list[list[Value]]:
+    """Each array that a loop fills costs a kernel in each iteration, so small outputs share one."""
+    alike: dict[Any, list[Value]] = defaultdict(list)
+    for value in dict.fromkeys(outputs):
+        size = math.prod(value.shape)
+        alike[value.kind if isinstance(size, int) and size <= _SMALL else value].append(value)
+    return list(alike.values())
 
 
 def _zeros(values: Sequence[Value]) -> list[Any]:
@@ -114,15 +131,40 @@ class _Phases:
             padded = {op.inputs[0]: op.outputs[0] for op in now if _pads_ends(op)}
             corners = {v: padded[v] for v in live if padded.get(v) in live}
             live = [value for value in live if value not in corners]
-            own, others = lax.optimization_barrier(([known[value] for value in live], waiting))
+            shapes = {_form(v.kind): whole.shape for v, whole in padded.items() if whole in live}
+            arrays = _stored([*(known[value] for value in live), *waiting], shapes)
+            own, others = cut(arrays, len(live))
             known |= paired(live, own)
             for value, whole in reversed(corners.items()):
-                known[value] = lax.slice(known[whole], [0] * len(value.shape), value.shape)
+                known[value] = _corner(known[whole], value.shape)
             fresh, waiting, stored = [], [], stored + others
         next_states, early, late = (
             evaluate([], known, values) for values in (step.next_states, self.early, self.late)
         )
         return next_states, early, stored, late
+
+
+def _stored(arrays: list[Any], shapes: Mapping[Any, _Shape]) -> list[Any]:
+    """`arrays` behind a barrier, where those with one of `shapes` are padded like the operand.
+
+    One of XLA's kernels writes several arrays only if they have one shape.
+    """
+
+    def padded(x: Any) -> Any:
+        if not (shape := shapes.get(_form(jax.typeof(x)))):
+            return x
+        return jnp.pad(x, [(0, whole - n) for whole, n in zip(shape, x.shape, strict=True)])
+
+    pairs = zip(lax.optimization_barrier(list(map(padded, arrays))), arrays, strict=True)
+    return [y if y.shape == x.shape else _corner(y, x.shape) for y, x in pairs]
+
+
+def _form(kind: Any) -> Any:
+    return kind.shape, kind.sharding, jnp.issubdtype(kind.dtype, jnp.number)
+
+
+def _corner(x: Any, shape: _Shape) -> Any:
+    return lax.slice(x, [0] * len(shape), shape)
 
 
 def _pads_ends(operation: Operation) -> bool:
