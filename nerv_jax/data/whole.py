@@ -3,7 +3,7 @@
 import abc
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ def batch_sequences(
     seed: int = 0,
     ports: int | None = None,
     ignore: int | None = None,
+    shapes: int | None = None,
 ) -> Batches:
     """Batches of sequences that are never cut, padded to two lengths for each doubling.
 
@@ -43,8 +44,12 @@ def batch_sequences(
             tuple is then read as the frames of one sequence.
         ignore: a label, such as -100, that adds nothing to loss, count or metrics. Its frame is
             still read. A sequence with this for its one label is left out.
+        shapes: pad to at most this many lengths instead, those that waste least. Each costs a
+            compilation, so few suit a short run and many a long one.
     """
     check_count("batch_size", batch_size)
+    if shapes is not None:
+        check_count("shapes", shapes)
     columns = _input_columns(list(inputs), ports)
     if not len(columns[0]):
         raise DataError("There are no sequences to batch.")
@@ -63,7 +68,7 @@ def batch_sequences(
         raise DataError("ignore= is for labels. Give them as targets.")
     axes = [TIME if isinstance(column, list) else None for column in columns]
     return WholeSequences(
-        columns, axes, batch_size, seed if shuffle else None, count, layout, ignore
+        columns, axes, batch_size, seed if shuffle else None, count, layout, ignore, shapes
     )
 
 
@@ -96,8 +101,13 @@ def _differ_in_shape(items: list[Any]) -> bool:
 class Bucketed(Batches):
     """Groups sequences of one padded length; `seed` shuffles within and among the groups."""
 
-    def __init__(self, lengths: Iterable[int], slots: int, seed: int | None) -> None:
-        self._buckets = np.array([padding.bucket_length(length) for length in lengths])
+    def __init__(
+        self, lengths: Sequence[int], slots: int, seed: int | None, shapes: int | None = None
+    ) -> None:
+        if shapes:
+            self._buckets = padding.fitted_lengths(lengths, shapes)
+        else:
+            self._buckets = np.array([padding.bucket_length(length) for length in lengths])
         self._slots, self._seed = min(slots, len(self._buckets)), seed
 
     def __len__(self) -> int:
@@ -133,6 +143,7 @@ class WholeSequences(Bucketed):
         inputs: int = 1,
         layout: str | None = None,
         ignore: int | None = None,
+        shapes: int | None = None,
     ) -> None:
         self._columns, self._inputs, self._layout, self._ignore = columns, inputs, layout, ignore
         framed = [port for port, axis in enumerate(axes) if axis]
@@ -140,7 +151,7 @@ class WholeSequences(Bucketed):
         most = max(own.sum() for own in self._lengths.values()) + 1
         self._shares = {port: (own.sum() + 1) / most for port, own in self._lengths.items()}
         scaled = [np.ceil(self._lengths[port] / self._shares[port]) for port in framed]
-        super().__init__(np.max(scaled, axis=0).astype(int).tolist(), slots, seed)
+        super().__init__(np.max(scaled, axis=0).astype(int).tolist(), slots, seed, shapes)
         self._longest = {k: padding.bucket_length(int(x.max())) for k, x in self._lengths.items()}
         last = self._lengths[framed[-1]]
         self._beside_last = [k for k in framed if np.array_equal(self._lengths[k], last)]

@@ -91,8 +91,8 @@ def beam_search(
     histories: list[list[_Step]] = [[] for _ in owners]
     time, settings = 0, (float(normalize), float(temperature))
     while is_open := np.flatnonzero(np.asarray(beams.room)).tolist():
-        if len(is_open) <= _fewer(len(owners)):
-            kept = np.argsort(np.asarray(beams.room) == 0, kind="stable")[: _fewer(len(owners))]
+        if len(is_open) <= (fewer := _fewer(search, len(owners))):
+            kept = np.argsort(np.asarray(beams.room) == 0, kind="stable")[:fewer]
             (memories, beams), owners = _slots((memories, beams), kept), owners[kept]
             continue
         beams, steps, count = _round(search, params, memories, beams, time, settings)
@@ -103,9 +103,9 @@ def beam_search(
     return [_hypotheses(search, history, normalize) if history else [] for history in histories]
 
 
-def _fewer(slots: int) -> int:
+def _fewer(search: Search, slots: int) -> int:
     """The next smaller batch, or 0 if there is none. Each size costs a compilation."""
-    return slots // 4 if slots // 4 >= _FEWEST_SLOTS else 0
+    return slots // 4 if search.narrows and slots // 4 >= _FEWEST_SLOTS else 0
 
 
 def _slots(tree: Any, kept: np.ndarray) -> Any:
@@ -161,7 +161,8 @@ def _round(
         return beams, jax.tree.map(lambda all, x: all.at[count].set(x), steps, newest), count + 1
 
     def goes_on(loop: tuple[_Beams, _Step, Array]) -> Array:
-        return (loop[2] < _ROUND) & (jnp.count_nonzero(loop[0].room) > _fewer(len(beams.room)))
+        fewer = _fewer(search, len(beams.room))
+        return (loop[2] < _ROUND) & (jnp.count_nonzero(loop[0].room) > fewer)
 
     zero = jnp.zeros((), jnp.int32)
     shapes = jax.eval_shape(step, beams, zero)[1]

@@ -27,6 +27,7 @@ class Search:
             and Marian. "refill", Paddle's: each open one offers its `beam` best words, those that
             end take no place, and they are forgotten if they rank below all that stay open.
             "sample": each place draws its own words, among the `top_k` best.
+        narrows: go on with a smaller batch, compiled anew, when most sequences have finished.
     """
 
     models: tuple[Stepwise, ...]
@@ -38,6 +39,7 @@ class Search:
     only_best: bool = False
     rule: str = "shrink"
     top_k: int | None = None
+    narrows: bool = True
 
 
 class Candidates(NamedTuple):

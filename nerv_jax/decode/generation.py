@@ -20,6 +20,7 @@ from nerv_jax.layers.activations import Softmax
 from nerv_jax.layers.base import Params
 
 _SHORTEST = 16
+_LEAST_WORK = 10**8  # multiply-adds a step, below which a smaller batch hardly repays compiling
 
 
 def generate(
@@ -79,9 +80,11 @@ def generate(
     if end is not None and classes and end >= classes:
         raise UsageError(f"end is {end}, but the model chooses among {classes} ids.")
     rule = "sample" if temperature else "shrink"
+    work = int(batch_size) * int(beam) * sum(x.size for x in model.device_params.values())
     search = Search(
         (decoder,), (1.0,), int(beam), None if end is None else int(end),
         only_best=not n_best and not temperature, rule=rule, top_k=top_k,
+        narrows=work >= _LEAST_WORK,
     )  # fmt: skip
     results: dict[int, Any] = {}
     for chosen, task in tasks(decoder, sources, start, prompts, max_length, batch_size, seed):

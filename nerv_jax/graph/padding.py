@@ -9,6 +9,7 @@ from nerv_jax.errors import DataError
 from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 _SHORTEST = 8
+_MOST_CHOICES = 512
 
 
 def bucket_length(length: int) -> int:
@@ -17,6 +18,25 @@ def bucket_length(length: int) -> int:
         return _SHORTEST
     step = 1 << ((length - 1).bit_length() - 2)
     return -(-length // step) * step
+
+
+def fitted_lengths(lengths: Sequence[int], count: int) -> np.ndarray:
+    """Each length raised to one of at most `count`, which are chosen to give the least sum."""
+    ordered = np.sort(np.maximum(lengths, 1))
+    tops = np.unique(ordered)
+    tops = tops[:: -(len(tops) // _MOST_CHOICES + 1)][::-1]
+    upto = np.searchsorted(ordered, tops, side="right")
+    # `[j, k]`: the frames of the sequences above top j, if they are padded to top k.
+    frames = np.where(upto[:, None] <= upto, (upto - upto[:, None]) * tops, np.inf)
+    least, below = upto * tops, []
+    for _ in range(min(count, len(tops)) - 1):
+        totals = least[:, None] + frames
+        least, below = totals.min(axis=0), [totals.argmin(axis=0), *below]
+    chosen = [len(tops) - 1]
+    for choices in below:
+        chosen.append(choices[chosen[-1]])
+    tops = tops[chosen[::-1]]
+    return tops[np.searchsorted(tops, lengths)]
 
 
 def sequence_flags(lengths: Sequence[int] | np.ndarray, steps: int, batch: int) -> np.ndarray:

@@ -37,7 +37,10 @@ def ctc_loss(
                 blank_id=blank, log_epsilon=_NEVER,
             )  # fmt: skip
     else:
-        loss = -_log_total(jax.nn.log_softmax(logits), valid, labels, counts, blank, tuning)
+        labels = labels[:, : logits.shape[0]]  # no more can fit, so the rest is mostly padding
+        kept = jnp.minimum(counts, labels.shape[1])
+        loss = -_log_total(jax.nn.log_softmax(logits), valid, labels, kept, blank, tuning)
+        loss = jnp.where(kept < counts, jnp.inf, loss)
     return jnp.where(is_wrong, jnp.nan, jnp.where(loss > -_NEVER / 2, jnp.inf, loss))
 
 

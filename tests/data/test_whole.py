@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -112,3 +114,22 @@ def test_a_horizon_as_long_as_the_window_is_one_target_a_sequence(count):
     assert_close(evaluation(network, data).loss, np.mean(losses))
     with pytest.warns(NervWarning, match="labels='sequence'"):
         evaluation(chain(L.Pool("last")), data, loss=lambda y, targets, mask: y[:, 0])
+
+
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=12), st.integers(1, 4))
+def test_a_given_number_of_shapes_wastes_the_fewest_frames(lengths, shapes):
+    data = nj.batch_sequences([ids(0, n) for n in lengths], batch_size=1, shapes=shapes)
+    steps = [len(batch.inputs[0]) for batch in data]
+    assert len(set(steps)) <= shapes
+    assert sorted(batch.lengths[0] for batch in data) == sorted(lengths)
+    assert sum(steps) == min(
+        sum(min(top for top in (*tops, max(1, *lengths)) if top >= n) for n in lengths)
+        for tops in itertools.combinations(range(1, 13), shapes - 1)
+    )
+
+
+def test_shapes_hold_for_several_inputs_of_many_lengths():
+    pairs = [(ids(0, n), ids(1, 1 + n % 50)) for n in range(1500)]
+    batches = list(nj.batch_sequences(pairs, batch_size=64, shapes=2))
+    assert len({tuple(x.shape for x in batch.inputs) for batch in batches}) == 2
+    assert sum((b.flags["<input>[1]"] != 0).sum() for b in batches) == sum(range(1500))

@@ -69,11 +69,12 @@ def test_ctc_agrees_with_its_reference_with_padding_anywhere():
     assert_close((outputs, gradient), (expected[0], np.insert(expected[2], 1, 0, axis=0)))
 
 
-def test_under_jit_labels_that_cannot_fit_cost_infinity_and_have_no_gradient():
+@pytest.mark.parametrize("labels", [[[1], [1]], [[1], [2], [3]]])
+def test_under_jit_labels_that_cannot_fit_cost_infinity_and_have_no_gradient(labels):
     def total(logits, labels):
         return CTC.apply({}, [logits, labels])[0][0].sum()
 
-    loss, gradient = jax.jit(jax.value_and_grad(total))(normal(0, 2, 1, 4), np.array([[1], [1]]))
+    loss, gradient = jax.jit(jax.value_and_grad(total))(normal(0, 2, 1, 4), np.array(labels))
     assert loss == np.inf and not gradient.any()
 
 

@@ -17,7 +17,7 @@ class SentencePairs(Bucketed):
         self, sources: list[np.ndarray], targets: list[np.ndarray], slots: int, seed: int | None
     ) -> None:
         # Both sides are padded alike, so the shapes are as few as with one time axis.
-        super().__init__(map(max, map(len, sources), map(len, targets)), slots, seed)
+        super().__init__(list(map(max, map(len, sources), map(len, targets))), slots, seed)
         self._sides = {SOURCE: sources, TIME: targets}
 
     def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch:
