@@ -24,6 +24,7 @@ from nerv_jax.kernels.borders import SEQ_NORM, UNLABELLED, zero_padding
 from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.losses import Loss, Penalty
+from nerv_jax.params.repo import ParamRepo
 
 Measure = Callable[..., Array]
 LOSS = "loss"
@@ -113,7 +114,7 @@ class Objective:
             sums[LOSS] = sum(terms, jnp.zeros(())), masks[self._ports[0]].sum()
         for name, measure in self._measures.items():
             if name in self._with_params:
-                measure = functools.partial(measure, params=params)
+                measure = functools.partial(measure, params=ParamRepo(params))
             mask = _counted(data.chunk, axes[self._shown[0]])
             shown = [values[port] for port in self._shown]
             result = _measured(name, measure, shown, data, mask)

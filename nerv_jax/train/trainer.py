@@ -51,7 +51,7 @@ class Trainer:
         optimizer: one of `nj.optim`, or any Optax optimiser.
         loss: `(outputs, targets, mask)` to a value a frame `[time, batch]`, a value a sequence
             `[batch]`, or, with a warning, their masked sum. By default the outputs are the loss.
-            A function with a fourth argument named `params` also gets the parameters, by id.
+            A function with a fourth argument named `params` also gets the `ParamRepo`.
         metrics: name to a function of the same form, reported as its mean; or to an `ErrorRate`
             or a `SequenceMetric`, which only evaluation reports.
         outputs: the ports that those functions see. By default the network's outputs, with the

@@ -58,7 +58,7 @@ def test_calls_come_at_their_steps_with_states_that_stay_good():
 
 def test_a_loss_can_read_the_parameters_of_an_embedding_too():
     def size(outputs, targets, mask, params):
-        return 0.5 * (params["layer1.weight"] ** 2).sum() * mask
+        return 0.5 * sum((x**2).sum() for x in params.select("*.weight").values()) * mask
 
     trainer, state = started(loss=size, reduction="tokens")
     moved, _ = trainer.step(state, next(iter(DATA)))
