@@ -34,5 +34,5 @@ def run(words, sounds, test_words, epochs, seed):
     rate = optax.cosine_decay_schedule(RATE, epochs * len(data))
     trainer = nj.Trainer(network, nj.optim.adam(rate, clip_norm=CLIP))
     state, _ = trainer.fit(trainer.init(jax.random.key(seed)), data, epochs=epochs)
-    model = trainer.model(state)
-    return nj.generate(model, test_words, start=0, end=0, max_length=LONGEST, batch_size=BATCH)
+    model, count = trainer.model(state), len(test_words)
+    return nj.generate(model, test_words, start=0, end=0, max_length=LONGEST, batch_size=count)

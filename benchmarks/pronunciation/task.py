@@ -11,7 +11,7 @@ EMBED, HIDDEN, BATCH, RATE, CLIP = 32, 64, 128, 0.01, 5.0
 LETTERS = 27
 SOUNDS = 40  # 0 is CTC's blank, and the decoder's start and end
 LONGEST = 32
-EPOCHS = {"ctc": 5, "attention": 6}
+EPOCHS = {"ctc": 5, "attention": 8}
 
 
 def split():

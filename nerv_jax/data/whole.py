@@ -78,7 +78,10 @@ def _input_columns(inputs: list[Any], ports: int | None) -> list[Any]:
         are_tuples = all(isinstance(item, tuple) for item in inputs)
         ports = len(inputs[0]) if are_tuples and _differ_in_shape(inputs) else None
     if ports is None:
-        return [padding.as_sequences(inputs, "inputs")]
+        try:
+            return [padding.as_sequences(inputs, "inputs")]
+        except DataError as error:
+            raise DataError(f"{error} Several inputs go in a tuple for each sequence.") from None
     check_count("ports", ports)
     for number, item in enumerate(inputs):
         if not isinstance(item, tuple | list) or len(item) != ports:

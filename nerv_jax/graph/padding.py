@@ -24,7 +24,7 @@ def fitted_lengths(lengths: Sequence[int], count: int) -> np.ndarray:
     """Each length raised to one of at most `count`, which are chosen to give the least sum."""
     ordered = np.sort(np.maximum(lengths, 1))
     tops = np.unique(ordered)
-    tops = tops[:: -(len(tops) // _MOST_CHOICES + 1)][::-1]
+    tops = tops[:: -(len(tops) // _MOST_CHOICES + 1)][::-1]  # thinned, keeping the longest
     upto = np.searchsorted(ordered, tops, side="right")
     # `[j, k]`: the frames of the sequences above top j, if they are padded to top k.
     frames = np.where(upto[:, None] <= upto, (upto - upto[:, None]) * tops, np.inf)

@@ -133,3 +133,8 @@ def test_shapes_hold_for_several_inputs_of_many_lengths():
     batches = list(nj.batch_sequences(pairs, batch_size=64, shapes=2))
     assert len({tuple(x.shape for x in batch.inputs) for batch in batches}) == 2
     assert sum((b.flags["<input>[1]"] != 0).sum() for b in batches) == sum(range(1500))
+
+
+def test_several_inputs_in_lists_are_refused_with_the_repair():
+    with pytest.raises(DataError, match="in a tuple"):
+        nj.batch_sequences([[ids(0, 5), ids(0, 3)]])

@@ -89,6 +89,16 @@ def test_the_search_agrees_with_rerunning_the_network_on_each_prefix(start):
         assert_close([s for _, s in hypotheses], [s for _, s in expected], 1e-4)
 
 
+@pytest.mark.slow
+def test_a_batch_that_narrows_finds_the_same(monkeypatch):
+    options = {"start": START, "end": 2, "max_length": 20, "temperature": 1.0}
+    expected = nj.generate(MODELS[START], SOURCES * 3, **options)
+    assert len(set(map(len, expected))) > 2
+    monkeypatch.setattr("nerv_jax.decode.generation._LEAST_WORK", 0)
+    found = nj.generate(MODELS[START], SOURCES * 3, **options)
+    assert list(map(list, found)) == list(map(list, expected))
+
+
 def test_greedy_search_without_an_end_runs_to_the_limit():
     (found,) = nj.generate(MODELS[START], SOURCES[:1], start=START, max_length=7)
     logits = MODELS[START](SOURCES[0], [START, *found[:-1]])

@@ -1,9 +1,11 @@
+import signal
+
 import jax
 import numpy as np
 import pytest
 
 import nerv_jax as nj
-from nerv_jax.errors import UsageError
+from nerv_jax.errors import NervWarning, UsageError
 from tests.support import L, assert_close, chain
 
 NETWORK = chain(L.Embedding(40, 3), L.SoftmaxCrossEntropy(3))
@@ -63,3 +65,20 @@ def test_a_loss_can_read_the_parameters_of_an_embedding_too():
     trainer, state = started(loss=size, reduction="tokens")
     moved, _ = trainer.step(state, next(iter(DATA)))
     assert_close(moved.params["layer1.weight"], 0.9 * state.params["layer1.weight"])
+
+
+@pytest.mark.slow
+def test_a_ctc_run_with_a_function_in_it_resumes_in_mid_epoch(tmp_path):
+    network = chain(L.Embedding(3, 3), L.Lambda(jax.nn.silu, 3, 3), L.CTC(3))
+    data = nj.batch_sequences(IDS, [[1, 2, 2][: n % 4] for n in range(10)], 2, labels="free")
+
+    def fitted(on_step=None, **options):
+        control = {"metrics": {"errors": nj.ErrorRate()}, "monitor": "errors", "on_step": on_step}
+        trainer = nj.Trainer(network, nj.optim.adam(0.1), progress=False, every=7, **control)
+        return trainer.fit(trainer.init(jax.random.key(0)), data, data, epochs=3, **options)
+
+    with pytest.raises(KeyboardInterrupt), pytest.warns(NervWarning, match="Interrupted"):
+        fitted(lambda *_: signal.raise_signal(signal.SIGINT), run=tmp_path)
+    (resumed, history), (unbroken, expected) = fitted(run=tmp_path, resume=True), fitted()
+    assert resumed.params == unbroken.params
+    assert [x.valid_metrics for x in history] == [x.valid_metrics for x in expected]
