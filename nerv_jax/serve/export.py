@@ -5,6 +5,7 @@ from importlib import import_module, util
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from nerv_jax.errors import UsageError, check_kind
 from nerv_jax.files.atomic import atomic_target
@@ -32,6 +33,7 @@ def export(
         outputs: ports to give in place of the predictions.
     """
     check_kind("model", model, Model, "a Model, such as load_model(path) gives")
+    check_kind("streaming", streaming, bool | np.bool_ | int, "True or False")
     with atomic_target(path, overwrite=overwrite) as draft, jax.enable_x64(False):
         suffix = Path(path).suffix.lower()
         if suffix not in (".onnx", ".jax"):

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from nerv_jax.errors import DataError
+from nerv_jax.errors import DataError, UsageError
 from nerv_jax.serve.outline import Input
 
 # Outputs `[time, batch, dim]`, and how many of their frames are real in each row.
@@ -74,6 +75,11 @@ def _shaped(given: Input, value: Any, rows: tuple[int, ...]) -> np.ndarray:
     what, lead = f"Input {given.port + 1}", int(bool(given.axis))
     try:
         x = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        raise UsageError(
+            "A stream keeps its state on the host, so it cannot run under jit, grad or vmap. "
+            "There, use network.apply with a carry."
+        ) from None
     except ValueError:
         raise DataError(
             f"{what} is ragged. Pad its rows to one length, and give lengths=."

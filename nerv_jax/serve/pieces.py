@@ -22,6 +22,7 @@ class Pieces:
 
     Attributes:
         look_ahead: how many frames wait for later ones.
+        keeps_frames: whether splices or delays outside a cycle hold frames in the state.
     """
 
     def __init__(self, outline: Outline, tuning: Tuning) -> None:
@@ -30,6 +31,7 @@ class Pieces:
         self._clocks, self._tuning = retiming.clocks, tuning
         self._outline, self._axis = outline, next(filter(None, outline.axes))
         windows = [layer for layer in outline.layers.values() if isinstance(layer, Window)]
+        self.keeps_frames = any(window.kept for window in windows)
         # Further into a sequence nothing depends on the place, so the count never overflows.
         self._most_seen = 1 + self.look_ahead + max((w.kept for w in windows), default=0)
 
@@ -64,7 +66,7 @@ class Pieces:
         fresh = self._first_state(params, lengths.shape[0])
         old = jax.tree.unflatten(jax.tree.structure(fresh), state)
         seen = old["seen"]
-        old = select(seen == 0, fresh, old)
+        old = select((seen == 0) & (lengths > 0), fresh, old)  # a row that waits to start stays 0
         held = {
             given.name: select(lengths > 0, x, old["held"][given.name])
             for given, x in zip(self.inputs, inputs, strict=True)

@@ -1,5 +1,6 @@
 """`Stream`: a model that takes its sequences a few frames at a time."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Stream:
             check_count("batch_size", batch_size)
         ports = None if outputs is None else (outputs,) if isinstance(outputs, str) else (*outputs,)
         batch = int(batch_size or 1)
+        self._opener = functools.partial(Stream, model, batch_size, outputs=ports)
         self._programs: Programs = model.compiled(Programs, ports, batch)
         self._rows = () if batch_size is None else (batch,)
         self._ready, self._ones = np.zeros(batch, np.int32), np.ones(batch, np.int32)
@@ -98,6 +100,12 @@ class Stream:
     def __deepcopy__(self, memo: Any) -> "Stream":
         return self.copy()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._opener, (), self.state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.state = state
+
     @property
     def look_ahead(self) -> int:
         """How many frames the outputs are behind the inputs until `flush()`."""
@@ -130,7 +138,17 @@ class Stream:
                     f"{name!r} is {x.dtype}{list(x.shape)}, but this stream needs "
                     f"{kind.dtype}{list(kind.shape)}, with the batch first. {repair}"
                 )
-        self._keep([given[name].astype(kind.dtype) for name, kind in kinds.items()])
+        given = {name: given[name].astype(kind.dtype) for name, kind in kinds.items()}
+        # A row that has seen no frame would start anew, and drop what it was given.
+        is_given = np.any([x.reshape(len(x), -1).any(axis=1) for x in given.values()], axis=0)
+        for row in np.flatnonzero(is_given & (given["state.seen"] <= 0)):
+            if self._programs.pieces.keeps_frames:
+                raise DataError(
+                    f"Row {row} of the state has seen no frame, but is not all zeros. A network "
+                    "with splices or delays starts from zeros, or from a state that a stream gave."
+                )
+            given["state.seen"][row] = 1
+        self._keep(list(given.values()))
 
     def __repr__(self) -> str:
         batch = self._rows[0] if self._rows else None

@@ -184,7 +184,7 @@ def _check_bounded(wiring: Wiring, stage: Single | Cycle) -> None:
         layer = wiring.layers[name]
         if isinstance(stage, Cycle) and stage.reverse:
             cause = "lies in a cycle that runs backward"
-        elif layer.pools:
+        elif layer.pools and not getattr(layer, "ignores_frames", False):
             cause = "reads all frames at once"
         elif layer.reads_future and not isinstance(layer, WindowLayer):
             cause = "reads the future without bound"

@@ -6,6 +6,7 @@ import numpy as np
 
 import nerv_jax as nj
 from nerv_jax.serve.outline import Outline
+from nerv_jax.toolkits.paddle.layers.groups import PaddleConstant
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleContext
 from tests.support import L, chain, normal, random_params
 
@@ -33,6 +34,15 @@ def cycle():
     wires = [("<input>[1]", "mix[1]", -1), ("tanh", "mix[2]", 2, "boot"), ("<input>[2]", "mix[3]")]
     wires += [("<input>[2]", "boot"), ("mix", "tanh"), ("tanh", "<output>", 1, "boot")]
     return nj.Network(layers, wires, axes={"<input>[2]": None})
+
+
+def booted():
+    """Paddle's memory with a boot bias, behind a layer that looks ahead."""
+    layers = {"next": L.Splice(3, [1]), "ones": PaddleConstant(3, 1.0), "boot": L.Bias(3)}
+    layers |= {"mix": L.Affine([3, 3], 3), "norm": L.RMSNorm(3), "silu": L.SiLU()}
+    wires = [("<input>", "next"), ("next", "ones"), ("ones", "boot"), ("next", "mix[1]")]
+    wires += [("silu", "mix[2]", 1, "boot"), ("mix", "norm"), ("norm", "silu")]
+    return nj.Network(layers, [*wires, ("silu", "<output>")])
 
 
 def blocks():
@@ -67,6 +77,18 @@ def linear():
     return nj.Network(layers, [*wires, ("scan", "<output>")])
 
 
+def residuals():
+    """One of them looks ahead, so the stream has to open it."""
+    looking = chain(L.RMSNorm(4), L.Splice(4, [0, 1]), L.GRU(8, 4))
+    return chain(L.Residual(looking), L.Residual(chain(L.Affine(4, 4), L.SiLU())))
+
+
+def tagger():
+    layers = {"scores": L.GRU(3, 4), "tags": L.Viterbi(4)}
+    wires = [("<input>", "scores"), ("scores", "tags"), ("tags", "<output>")]
+    return nj.Network(layers, wires)
+
+
 STREAMING = {
     "cells": lambda: chain(L.LSTM(3, 5, peepholes=True), L.GRU(5, 4), L.RNN(4, 4), L.Affine(4, 2)),
     "language": lambda: nj.language_model(11, 6, tied=True),
@@ -76,10 +98,14 @@ STREAMING = {
     "context": lambda: chain(PaddleContext(2, -2, 4, True), L.Splice(8, [-2, -1])),
     "delays": delays,
     "cycle": cycle,
+    "booted": booted,
     "blocks": blocks,
     "frame blocks": lambda: chain(nj.BlockArray([chain(L.Affine(2, 3), L.ReLU())] * 3)),
     "delayed ids": delayed_ids,
     "linear": linear,
+    "xlstm": lambda: chain(L.SLSTM(3, 4, 2), L.MLSTM(4, 6, 2)),
+    "parallel": lambda: chain(L.CausalConv(3), L.MinGRU(3, 4, positive=True), L.RGLRU(4, 2)),
+    "residuals": residuals,
 }
 WHOLE = {
     "both ways": lambda: chain(
@@ -91,6 +117,7 @@ WHOLE = {
     "own cell both ways": lambda: chain(L.Bidirectional(own_cell())),
     "pools": pools,
     "attention": attention,
+    "tagger": tagger,
 }
 
 

@@ -1,12 +1,15 @@
-"""Exported files, opened without the library, behind one calling convention."""
+"""Streams, and exported files opened without the library, behind one calling convention."""
 
 import jax
 import numpy as np
 import pytest
 
 import nerv_jax as nj
+from nerv_jax.errors import UsageError
 from nerv_jax.graph import padding
 from nerv_jax.serve.outline import Outline
+from nerv_jax.serve.windows import Retiming
+from tests.serve.networks import as_tuple
 
 
 def opened(path, model, **options):
@@ -45,3 +48,34 @@ def as_arrays(model, sequences, steps=0, outputs=None):
         arrays.append(padding.pad_sequences(column, max(*own, steps, 1), len(column)))
         arrays[-1][np.arange(len(arrays[-1]))[:, None] >= own] = np.nan if given.width else -5
     return arrays + list(lengths.values())
+
+
+def as_given(inputs, given):
+    """One of the inputs of `Network.apply`, as a stream or a file takes it."""
+    x = np.array(inputs[given.port], given.dtype)
+    return x.reshape(*x.shape[: 1 + bool(given.axis)], *given.frame)
+
+
+def refusal(network, port):
+    """Why a port cannot stream, if it cannot. Nothing is compiled."""
+    try:
+        Retiming(Outline(network, [port]), streaming=True)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def frame_by_frame(stream, arrays, lengths):
+    """The outputs `[time, batch, dim]` of a batched stream, for arrays by `Input`."""
+    parts = []
+    for t in range(lengths.max()):
+        piece = {given.port: x[t : t + 1] if given.axis else x for given, x in arrays.items()}
+        outputs = stream(*map(piece.get, range(max(piece) + 1)), lengths=t < lengths)
+        parts.append((as_tuple(outputs), stream.ready))
+    parts.append((as_tuple(stream.flush()), stream.ready))
+
+    def joined(k):
+        rows = [np.concatenate([ys[k][: n[b], b] for ys, n in parts]) for b in range(len(lengths))]
+        return padding.pad_sequences(rows, lengths.max(), len(lengths))
+
+    return list(map(joined, range(len(parts[0][0]))))

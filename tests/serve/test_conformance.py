@@ -10,7 +10,7 @@ from nerv_jax.errors import UsageError
 from nerv_jax.serve.outline import Outline
 from tests import conformance
 from tests.serve.networks import as_tuple
-from tests.serve.runtimes import opened
+from tests.serve.runtimes import as_given, frame_by_frame, opened, refusal
 from tests.support import L, assert_close
 from tests.toolkits.paddle.support import as_batch
 
@@ -64,31 +64,56 @@ def test_speech_models_export(case, tmp_path):
     assert_close(got[: len(expected), 1], expected, case["tolerance"])
 
 
+class PaddleCase:
+    def __init__(self, case):
+        folder, self.tolerance = conformance.folder("paddle"), case["tolerance"]
+        config = nj.TrainerConfig.from_file(folder / case["config"]).model_config
+        self.model = nj.paddle_model(folder / case["config"], folder / case["params"])
+        data, self.expected = (dict(np.load(folder / case[part])) for part in ("inputs", "outputs"))
+        self.network = self.model.network
+        self.inputs, self.flags, self.count = as_batch(self.network, config.input_layer_names, data)
+        named = zip(all_outputs(self.model), config.output_layer_names, strict=False)
+        self.names = {port: name for port, name in named if not self.takes_dense_targets(port)}
+
+    def takes_dense_targets(self, port):
+        ids = [given for given in Outline(self.network, [port]).inputs if given.id_range]
+        return any(self.inputs[given.port].shape[1 + bool(given.axis) :] > (1,) for given in ids)
+
+    def arguments(self, ports):
+        """The arrays by what they are given to, and the lengths on each axis."""
+        wanted = Outline(self.network, ports).inputs
+        axes = dict.fromkeys(given.axis for given in wanted if given.axis)
+        lengths = [(self.flags[axis] != 0).sum(axis=0, dtype=np.int32) for axis in axes]
+        return {given: as_given(self.inputs, given) for given in wanted}, lengths
+
+    def check(self, ports, results):
+        for port, y, feed in zip(ports, results, self.network.plan(ports).outputs, strict=True):
+            axis = self.network.wiring.axis(feed.source)
+            rows = (
+                y.swapaxes(0, 1)[self.flags[axis].T[:, : len(y)] != 0] if axis else y[: self.count]
+            )
+            kind = "ids" if rows.dtype.kind == "i" else "value"
+            expected = self.expected[f"{self.names[port]}.{kind}"]
+            assert_close(rows, expected.reshape(rows.shape), self.tolerance)
+
+
 @pytest.mark.parametrize("case", conformance.cases("paddle", "models"))
 def test_paddle_models_export(case, tmp_path):
-    folder = conformance.folder("paddle")
-    config = nj.TrainerConfig.from_file(folder / case["config"]).model_config
-    model = nj.paddle_model(folder / case["config"], folder / case["params"])
-    data, expected = (dict(np.load(folder / case[part])) for part in ("inputs", "outputs"))
-    inputs, flags, count = as_batch(model.network, config.input_layer_names, data)
+    case = PaddleCase(case)
+    ports = list(case.names)
+    arrays, lengths = case.arguments(ports)
+    run = opened(tmp_path / "model.onnx", case.model, outputs=ports)
+    case.check(ports, run(*arrays.values(), *lengths))
 
-    def takes_dense_targets(port):
-        ids = [given for given in Outline(model.network, [port]).inputs if given.id_range]
-        return any(inputs[given.port].shape[1 + bool(given.axis) :] > (1,) for given in ids)
 
-    named = zip(all_outputs(model), config.output_layer_names, strict=False)
-    ports, names = zip(*(pair for pair in named if not takes_dense_targets(pair[0])), strict=True)
-    wanted = Outline(model.network, ports).inputs
-    arrays = [
-        inputs[g.port].reshape(*inputs[g.port].shape[: 1 + bool(g.axis)], *g.frame).astype(g.dtype)
-        for g in wanted
-    ]
-    axes = dict.fromkeys(given.axis for given in wanted if given.axis)
-    lengths = [(flags[axis] != 0).sum(axis=0, dtype=np.int32) for axis in axes]
-    results = opened(tmp_path / "model.onnx", model, outputs=ports)(*arrays, *lengths)
-    feeds = model.network.plan(ports).outputs
-    for name, y, feed in zip(names, results, feeds, strict=True):
-        axis = model.network.wiring.axis(feed.source)
-        rows = y.swapaxes(0, 1)[flags[axis].T != 0] if axis else y[:count]
-        kind = "ids" if rows.dtype.kind == "i" else "value"
-        assert_close(rows, expected[f"{name}.{kind}"].reshape(rows.shape), case["tolerance"])
+@pytest.mark.parametrize("case", conformance.cases("paddle", "models"))
+def test_paddle_models_stream(case):
+    case = PaddleCase(case)
+    ports = [port for port in case.names if not refusal(case.network, port)]
+    if not ports:
+        pytest.skip("every output needs the whole sequence")
+    axes = [case.network.wiring.axis(feed.source) for feed in case.network.plan(ports).outputs]
+    ports = [port for port, axis in zip(ports, axes, strict=True) if axis == axes[0]]
+    arrays, (lengths,) = case.arguments(ports)
+    stream = case.model.stream(len(lengths), outputs=ports)
+    case.check(ports, frame_by_frame(stream, arrays, lengths))

@@ -99,6 +99,7 @@ def test_built_in_cells_become_operators_and_names_are_as_promised(tmp_path):
         (L.Lambda(lambda x: x / len(x)), "m.jax", {}, "Layer 'layer2' fails when time and batch"),
         (L.Pool(), "m.onnx", {"streaming": True}, "Layer 'layer2' .* cannot stream"),
         (L.Tanh(), "m.pt", {}, r"End its name in \.onnx or \.jax"),
+        (L.Tanh(), "m.jax", {"streaming": ["layer1"]}, "streaming must be True or False"),
         (L.Tanh(), "m.jax", {"outputs": []}, "no output"),
     ],
 )

@@ -92,6 +92,7 @@ def test_the_state_is_plain_arrays(name, tmp_path):
     twins = [stream.copy(), copy.copy(stream), copy.deepcopy(stream), model.stream()]
     with np.load(tmp_path / "state.npz") as saved:
         twins[-1].state = saved
+    twins.append(pickle.loads(pickle.dumps(stream)))
     for array in stream.state.values():
         array[...] = 9  # only a copy
     expected = [stream(x[k : k + 1]) for k in range(4, 8)]
@@ -99,7 +100,18 @@ def test_the_state_is_plain_arrays(name, tmp_path):
         assert_close([twin(x[k : k + 1]) for k in range(4, 8)], expected, 0)
     stream.reset()
     assert_close(stream(x[:4]), first, 0)
-    assert pickle.loads(pickle.dumps(model)).params == model.params
+
+
+def test_a_first_state_of_ones_own_is_used_or_refused():
+    network = chain(L.GRU(3, 2))
+    model, x, h = nj.Model(network, random_params(network)), normal(0, 1, 1, 3), normal(1, 1, 2)
+    carry = network.apply(model.params, [x])[1]._replace(layers={"layer1": h})
+    stream = model.stream(1)
+    stream.state |= {"state.layers.layer1": h}
+    assert_close(stream(x), network.apply(model.params, [x], carry)[0][0])
+    stream = model_of("splices").stream()
+    with pytest.raises(DataError, match="Row 0 of the state has seen no frame"):
+        stream.state |= {"state.layers.layer2.0": np.ones((1, 3))}
 
 
 def test_bad_frames_and_states_are_refused_and_change_nothing():
@@ -125,6 +137,8 @@ def test_bad_frames_and_states_are_refused_and_change_nothing():
         stream.state = {"h": np.zeros(3)}
     with pytest.raises(DataError, match=r"'state.seen' is int64\[2\]"):
         stream.state = before | {"state.seen": np.zeros(2, np.int64)}
+    with pytest.raises(UsageError, match="cannot run under jit"):
+        jax.jit(stream)(np.ones((1, 3)))
     assert stream([]).shape == (0, 2)
     assert_close(stream.state, before, 0)
 

@@ -43,6 +43,7 @@ class PaddleConstant(Layer):
     dim: int
     value: float = 0.0
     finite: ClassVar[bool] = True
+    ignores_frames: ClassVar[bool] = True  # so a stream need not wait for them
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("like", None, "whole")]
