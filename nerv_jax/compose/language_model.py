@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nerv_jax import layers
+from nerv_jax.compose.residual_blocks import MIXERS, residual_block
 from nerv_jax.compose.sequential import sequential
 from nerv_jax.errors import UsageError, check_choice, check_count
 from nerv_jax.graph.connections import OUTPUT
@@ -35,13 +36,14 @@ def language_model(
 ) -> Network:
     """Tokens and next tokens `[time, batch]` in, a loss `[time, batch, 1]` out.
 
-    The layers are `embed`, `lstm0`, `lstm1`, ... (`gru0`, `rnn0`, or `cell0` for your own), `out`
-    (the logits) and `loss`.
+    The layers are `embed`, `lstm0`, `lstm1`, ... (after the cell's name, or `cell0` for your own),
+    `out` (the logits) and `loss`.
 
     Args:
-        cell: "lstm", "gru", "rnn"; a function `(dim_in, dim_out) -> layer`; or a layer or
-            network, which is used at each depth with parameters of its own. (An NNX cell would
-            start from the same values at each depth, so give a function that makes one.)
+        cell: "lstm", "gru", "rnn"; "slstm", "mlstm", "mingru", "rglru", which come in residual
+            blocks; a function `(dim_in, dim_out) -> layer`; or a layer or network, which is used
+            at each depth with parameters of its own. (An NNX cell would start from the same
+            values at each depth, so give a function that makes one.)
         dropout: on the last layer's output, and on the embedding and between layers unless
             `input_dropout` or `hidden_dropout` is given. `variational` keeps a mask for a chunk.
         tied: the output layer uses the embedding table, so the last layer is `embed` wide.
@@ -54,6 +56,10 @@ def language_model(
         init_scale: draw every parameter from ±this.
     """
     check_count("num_layers", num_layers)
+    if isinstance(cell, str):
+        check_choice("cell", cell, [*_CELLS, *MIXERS])
+    if weight_drop and not (isinstance(cell, str) and cell in _CELLS):
+        raise UsageError("weight_drop works with the cells 'lstm', 'gru' and 'rnn' only.")
     embed = embed or hidden
     widths = [embed, *[hidden] * (num_layers - 1), embed if tied else hidden]
     rates = [
@@ -68,7 +74,12 @@ def language_model(
     for depth, rate in enumerate(rates):
         if depth:
             last = f"{cell if isinstance(cell, str) else 'cell'}{depth - 1}"
-            chain[last] = _cell(cell, last, widths[depth - 1], widths[depth], weight_drop)
+            dim_in, dim_out = widths[depth - 1 : depth + 1]
+            if isinstance(cell, str) and cell in MIXERS:
+                block = residual_block(cell, dim_in, hidden, dim_out, depth == num_layers)
+                chain[last] = as_layer(block, last)
+            else:
+                chain[last] = _cell(cell, last, dim_in, dim_out, weight_drop)
         if rate:
             chain[f"dropout{depth}"] = layers.Dropout(rate, variational)
     dropped = list(chain)[-1]
@@ -98,9 +109,6 @@ def language_model(
 
 def _cell(cell: Any, name: str, dim_in: int, dim_out: int, weight_drop: float) -> layers.Layer:
     if isinstance(cell, str):
-        check_choice("cell", cell, _CELLS)
         return _CELLS[cell](dim_in, dim_out, weight_drop=weight_drop)
-    if weight_drop:
-        raise UsageError("weight_drop works with the cells 'lstm', 'gru' and 'rnn' only.")
     is_factory = callable(cell) and not is_nnx_module(cell)
     return as_layer(cell(dim_in, dim_out) if is_factory else cell, name)

@@ -1,10 +1,13 @@
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
 import nerv_jax as nj
-from nerv_jax.errors import WiringError
+from nerv_jax.compose.residual_blocks import MIXERS
+from nerv_jax.config.recipe import find_config
+from nerv_jax.errors import UsageError, WiringError
 from tests.support import L, assert_close, chain, normal, random_flags, random_params
 
 FLAGS = random_flags(3, 8, 3, whole=True)
@@ -55,3 +58,29 @@ def test_a_residual_follows_its_body_past_a_pool_and_when_it_is_replaced():
 def test_a_body_that_cannot_be_added_to_its_input_is_refused(body, message):
     with pytest.raises(WiringError, match=message):
         L.Residual(body)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", MIXERS)
+def test_a_language_model_of_each_block_learns_what_needs_a_memory(cell):
+    text = "the cat sat on the mat\nthe dog ate the bone\n" * 60
+    vocabulary = nj.Vocabulary.build(text)
+    network = nj.language_model(len(vocabulary), 16, 1, cell, 0.0, tied=True, embed=12)
+    assert nj.Network.from_dict(network.to_dict()) == network
+    trainer = nj.Trainer(network, nj.optim.adam(0.01, clip_norm=1.0))
+    data = nj.chunk_stream(vocabulary.encode(text), batch_size=4, chunk_size=13)
+    _, history = trainer.fit(trainer.init(jax.random.key(0)), data, epochs=20)
+    assert history[-1].train_perplexity < 1.1  # without a memory, no less than 1.5
+
+
+@pytest.mark.parametrize("cell", MIXERS)
+def test_a_config_names_each_block(cell):
+    config = nj.TrainerConfig.from_file(find_config("default")).override([f"cell={cell}"])
+    network = config.model_config.build(9)
+    assert network == nj.language_model(9, 200, 2, cell, 0.25, tied=True)
+    assert any(id.startswith(f"{cell}1.mix.cell.") for id in network.param_shapes)
+
+
+def test_a_block_has_no_recurrent_weight_to_drop():
+    with pytest.raises(UsageError, match="weight_drop works with"):
+        nj.language_model(5, 4, cell="mlstm", weight_drop=0.5)
