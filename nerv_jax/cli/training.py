@@ -23,6 +23,9 @@ def train(
     out: Annotated[Path, Option(help="The run folder; or the model file, with --model.")],
     epochs: Annotated[int | None, Option(help="How many epochs in all.")] = None,
     unit: Annotated[str | None, Option(help="word or char.")] = None,
+    tokenizer: Annotated[
+        Path | None, Option(help="Train on subwords: a tokenizer.json or a SentencePiece model.")
+    ] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a config field.")
     ] = None,
@@ -57,6 +60,9 @@ def train(
 
         _refuse(for_frames, "needs --model")
         changes += [] if epochs is None else [f"run.epochs={epochs}"]
+        if tokenizer is not None:
+            _refuse({"unit": unit not in (None, "subword")}, "does not go with --tokenizer")
+            changes += ["text.unit=subword", f"text.vocabulary_file={tokenizer}"]
         changes += [] if unit is None else [f"text.unit={unit}"]
         train_language_model(
             train, valid, out=out, config=config, settings=changes, resume=resume, tune=tune,
@@ -67,7 +73,8 @@ def train(
     from nerv_jax.config.classes import TrainerConfig
     from nerv_jax.config.recipe import find_config
 
-    _refuse({"unit": unit, "tune": tune}, "is for language models, not for --model")
+    for_text = {"unit": unit, "tokenizer": tokenizer, "tune": tune}
+    _refuse(for_text, "is for language models, not for --model")
     if labels is None:
         raise UsageError("Fine-tuning needs --labels, with a class for each frame of --train.")
     recipe = TrainerConfig.from_file(find_config(config)) if config else None

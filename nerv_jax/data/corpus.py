@@ -69,8 +69,8 @@ def _with_text(corpus: Corpus, path: PathLike) -> Corpus:
 def _cached(path: PathLike, vocabulary: Vocabulary, cache: Path) -> Corpus:
     source = existing(path).resolve()
     status = source.stat()
-    identity = [_VERSION, str(source), status.st_size, status.st_mtime_ns, vocabulary.unit]
-    digest = hashlib.sha256(json.dumps([identity, vocabulary.words]).encode()).hexdigest()
+    identity = [_VERSION, str(source), status.st_size, status.st_mtime_ns]
+    digest = hashlib.sha256(json.dumps(identity).encode() + vocabulary.to_json()).hexdigest()
     folder = cache / digest[:16]
     # The entry may be there, or another process may make it meanwhile; it is then used as it is.
     with suppress(TargetExistsError), atomic_target(folder, overwrite=False) as draft:

@@ -1,16 +1,20 @@
 """`Vocabulary`: between text and token ids."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nerv_jax.data.token_lists import listed_tokens
+from nerv_jax.data.tokenizer_files import SentencePiece, Tokenizer, Tokenizers, from_stored
 from nerv_jax.errors import (
     DataError,
     FormatError,
+    NervError,
     UsageError,
     check_choice,
     check_count,
@@ -19,31 +23,44 @@ from nerv_jax.errors import (
 )
 from nerv_jax.files.atomic import write_bytes
 from nerv_jax.files.paths import PathLike, existing, local
-from nerv_jax.files.text import read_lines, read_text
+from nerv_jax.files.text import open_bytes, read_lines, read_text
 
 EOS = "<eos>"
 UNKNOWN = "<unk>"
 FILE_NAME = "vocabulary.json"
-_VERSION = 1
+SUBWORD = "subword"
+# Only subwords need version 2, so older releases still read the others.
+_WORDS_VERSION, _VERSION = 1, 2
+_NAME_A_TOKENIZER = "the tokenizer.json of a tokenizer, or the .model file of SentencePiece"
 
 
 class Vocabulary:
     """Words, or characters, numbered from 0 in the order given.
 
     `<eos>` ends every line and `<unk>` stands for what is not listed; they are added at the end
-    if missing. Words are separated by white space.
+    if missing. Words are separated by white space. `load` also gives a tokenizer's subwords.
 
     >>> vocabulary = Vocabulary.build("to be or not to be")
     >>> vocabulary.decode(vocabulary.encode("to see"))
     'to <unk>\\n'
     """
 
+    _end, _unknown = EOS, UNKNOWN
+
     def __init__(self, words: Iterable[str], unit: str = "word") -> None:
+        if unit == SUBWORD:
+            raise UsageError(
+                f"Subwords come from a file. Give {_NAME_A_TOKENIZER} to Vocabulary.load, "
+                "--tokenizer or text.vocabulary_file."
+            )
         check_choice("unit", unit, ("word", "char"))
-        listed = list(words)
-        self._words = (*listed, *(word for word in (EOS, UNKNOWN) if word not in listed))
-        self._ids = {word: id for id, word in enumerate(self._words)}
         self._unit = unit
+        self._number(list(words))
+
+    def _number(self, listed: list[str]) -> None:
+        marks = self._end, self._unknown
+        self._words = (*listed, *(word for word in marks if word not in listed))
+        self._ids = {word: id for id, word in enumerate(self._words)}
         if len(self._ids) < len(self._words):
             repeated = [word for word, count in Counter(listed).items() if count > 1]
             raise DataError(f"The vocabulary lists {listing(repeated)} twice. Keep one of each.")
@@ -62,16 +79,22 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: PathLike, unit: str = "word") -> "Vocabulary":
-        """Read a run folder, a file that `save` wrote, or a list with one token of `unit` a line.
+        """Read a run folder, a file that `save` wrote, a tokenizer, or a list of tokens.
 
-        Counts in a list are ignored, whether they follow the tokens or stand before them.
+        A list has one token of `unit` a line. Its counts are ignored, whether they follow the
+        tokens or stand before them. A tokenizer is a `tokenizer.json` or a SentencePiece model;
+        it keeps its ids and its own marks, and needs the extra `subwords`.
         """
-        check_choice("unit", unit, ("word", "char"))
+        check_choice("unit", unit, ("word", "char", SUBWORD))
         found = existing(path)
         found = found / FILE_NAME if found.is_dir() else found
         try:
-            if found.suffix == ".json":
-                return cls(*_from_json(found))
+            if tokenizer := _sentencepiece(found):
+                return Subwords(tokenizer)
+            if found.name.lower().endswith((".json", ".json.gz")):
+                return _from_json(found, cls)
+            if unit == SUBWORD:
+                raise DataError(f"This is no tokenizer. Name {_NAME_A_TOKENIZER}.")
             words = listed_tokens(list(read_lines(found)), unit, str(found))
             if not words:
                 raise DataError("It is empty. List one token a line.")
@@ -87,7 +110,7 @@ class Vocabulary:
 
     def to_json(self) -> bytes:
         """The content of the file that `save` writes."""
-        data = {"version": _VERSION, "unit": self._unit, "words": self._words}
+        data = {"version": _WORDS_VERSION, "unit": self._unit, "words": self._words}
         return json.dumps(data, indent=0).encode()
 
     @property
@@ -97,18 +120,18 @@ class Vocabulary:
 
     @property
     def unit(self) -> str:
-        """Either "word" or "char"."""
+        """One of "word", "char" and "subword"."""
         return self._unit
 
     @property
     def eos_id(self) -> int:
         """The id that ends a line, and that a model reads before the first token."""
-        return self._ids[EOS]
+        return self._ids[self._end]
 
     @property
     def unknown_id(self) -> int:
         """The id of every token that is not listed."""
-        return self._ids[UNKNOWN]
+        return self._ids[self._unknown]
 
     def id_of(self, token: str) -> int:
         """The id of one token, or `unknown_id`."""
@@ -134,15 +157,24 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with a line break for each `eos_id`."""
-        lines: list[list[str]] = [[]]
+        lines: list[list[int]] = [[]]
         for id in map(int, ids):
             if not 0 <= id < len(self):
                 raise DataError(f"The id {id} is not in this vocabulary of {len(self)} tokens.")
             if id == self.eos_id:
                 lines.append([])
             else:
-                lines[-1].append(self._words[id])
-        return "\n".join((" " if self._unit == "word" else "").join(line) for line in lines)
+                lines[-1].append(id)
+        return "\n".join(map(self._joined, lines))
+
+    def continued(self, prompt: str, ids: Iterable[int]) -> str:
+        """`prompt` as it was typed, and then the text of the `ids` that follow it."""
+        text = self.decode(ids)
+        needs_space = self._unit == "word" and prompt[-1:].strip() and text[:1].strip()
+        return prompt + (" " if needs_space else "") + text
+
+    def _joined(self, ids: list[int]) -> str:
+        return (" " if self._unit == "word" else "").join(self._words[id] for id in ids)
 
     def __len__(self) -> int:
         return len(self._words)
@@ -158,6 +190,44 @@ class Vocabulary:
 
     def __repr__(self) -> str:
         return f"Vocabulary({len(self)} {self._unit}s: {listing(self._words, 5)})"
+
+
+class Subwords(Vocabulary):
+    """A tokenizer's tokens under its own ids. A mark that it lacks is added at the end."""
+
+    _unit = SUBWORD
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._end, self._unknown = tokenizer.end or EOS, tokenizer.unknown or UNKNOWN
+        self._number(tokenizer.tokens)
+
+    def to_json(self) -> bytes:
+        own = {"library": self.tokenizer.kind, "tokenizer": self.tokenizer.stored()}
+        return json.dumps({"version": _VERSION, "unit": SUBWORD} | own).encode()
+
+    def split(self, line: str) -> Sequence[str]:
+        return [self._words[id] for id in self.tokenizer.encode(line)]
+
+    def encode_line(self, line: str) -> tuple[list[int], int]:
+        ids = self.tokenizer.encode(line)
+        return [*ids, self.eos_id], ids.count(self.unknown_id)
+
+    def continued(self, prompt: str, ids: Iterable[int]) -> str:
+        # Whether a token begins with a space can depend on what stands before it.
+        known = self.tokenizer.encode(prompt.rpartition("\n")[2])
+        before, whole = self.decode(known), self.decode([*known, *ids])
+        text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+        lost_space = prompt.endswith(" ") and not before.endswith(" ")
+        return prompt + (text.removeprefix(" ") if lost_space else text)
+
+    def _joined(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Subwords) and self.tokenizer.content == other.tokenizer.content
+
+    __hash__ = Vocabulary.__hash__
 
 
 def count_tokens(text: str | Iterable[str], unit: str) -> Counter[str]:
@@ -202,18 +272,31 @@ def lines_of(text: str | Iterable[str]) -> Iterable[str]:
         yield line.rstrip("\r\n")
 
 
-def _from_json(path: PathLike) -> tuple[list[str], str]:
+def _sentencepiece(path: Path) -> SentencePiece | None:
+    if not path.is_file():  # a pipe can be read only once
+        return None
+    with open_bytes(path) as raw:
+        head = raw.read(512)
+        return SentencePiece(head + raw.read()) if SentencePiece.begins(head) else None
+
+
+def _from_json(path: Path, cls: type[Vocabulary]) -> Vocabulary:
     try:
         data = json.loads(read_text(path))
-        version, words, unit = int(data["version"]), list(data["words"]), data["unit"]
-    except FormatError:
+        if Tokenizers.is_spec(data):
+            return Subwords(Tokenizers(data))
+        check_version("It", int(data["version"]), _VERSION, DataError)
+        if data["unit"] == SUBWORD:
+            return Subwords(from_stored(data["library"], data["tokenizer"]))
+        words, unit = list(data["words"]), data["unit"]
+    except NervError:
         raise
     except (ValueError, KeyError, TypeError) as error:
         raise DataError(
-            f"This is no saved vocabulary ({error!r}). For your own, list one token a line in a "
-            ".txt file."
+            f"This is no saved vocabulary or tokenizer ({type(error).__name__}: {error}). For "
+            "your own words, list one token a line in a .txt file. For subwords, name "
+            f"{_NAME_A_TOKENIZER}."
         ) from None
-    check_version("It", version, _VERSION, DataError)
     if not all(isinstance(word, str) for word in words):
         raise DataError("Its words must be strings. Put quotes around each.")
-    return words, unit
+    return cls(words, unit)

@@ -59,9 +59,7 @@ def sample(
         temperature,
         jax.random.key(seed),
     )
-    text = vocabulary.decode(np.asarray(tokens)[len(known) : len(known) + length])
-    needs_space = vocabulary.unit == "word" and prompt[-1:].strip() and text[:1].strip()
-    return prompt + (" " if needs_space else "") + text
+    return vocabulary.continued(prompt, np.asarray(tokens)[len(known) : len(known) + length])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

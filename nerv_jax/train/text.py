@@ -13,7 +13,7 @@ from nerv_jax.data.batch import Batches
 from nerv_jax.data.corpus import Corpus
 from nerv_jax.data.packing import pack_sequences
 from nerv_jax.data.stream import chunk_stream
-from nerv_jax.data.vocabulary import Vocabulary
+from nerv_jax.data.vocabulary import Subwords, Vocabulary
 from nerv_jax.errors import DataError, NervWarning, UsageError
 from nerv_jax.files.paths import PathLike, existing, local, os_errors
 from nerv_jax.files.text import read_lines
@@ -80,6 +80,8 @@ def train_language_model(
         versioned = config.replace(format_version=config.format_version)
         folder.keep(layout.CONFIG, versioned.to_toml().encode())
         folder.keep(vocabularies.FILE_NAME, vocabulary.to_json())
+        if isinstance(vocabulary, Subwords):  # for the programs that will serve the model
+            folder.keep(vocabulary.tokenizer.file_name, vocabulary.tokenizer.content)
         share_tuning(trainer, folder, next(iter(train_data)) if tune else None)
         training = training_on(trainer, train_data, valid_data)
         return fit(training, state, stopping, folder, config.run.checkpoint_minutes)[1]
@@ -97,7 +99,7 @@ def evaluation_batches(corpus: Corpus, independent: bool, slots: int = 0) -> Bat
 def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vocabulary:
     text = config.text
     if text.vocabulary_file:
-        fitting = [Vocabulary.load(text.vocabulary_file, text.unit)]
+        fitting = [Vocabulary.load(_file_or_copy(text.vocabulary_file, folder), text.unit)]
     else:
         counts = vocabularies.count_tokens(read_lines(train), text.unit)
         may_choose = text.learn_unknown and text.unit == "word" and not text.has("min_count")
@@ -118,6 +120,15 @@ def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vo
     return vocabulary
 
 
+def _file_or_copy(file: str, folder: RunFolder) -> PathLike:
+    """A run goes on with its own copy where the file that it began with is gone."""
+    config = folder.path / layout.CONFIG
+    with os_errors(file, "read"):
+        has_copy = folder.has_checkpoint and config.exists() and not local(file).exists()
+    is_own = has_copy and TrainerConfig.from_file(config).text.vocabulary_file == file
+    return folder.path if is_own else file
+
+
 def _corpus(path: PathLike, vocabulary: Vocabulary, folder: RunFolder) -> Corpus:
     with folder.cache() as cache:
         corpus = Corpus.read(path, vocabulary, cache=cache)
@@ -134,11 +145,13 @@ def _warn_of_unlearnt_unknowns(
         return sum(int((part == vocabulary.unknown_id).sum()) for (part,) in parts)
 
     if not train.unknown and (count := unknowns(valid)) and not unknowns(train):
+        repair = "Leave rare ones out of the vocabulary, as with min_count=2."
+        if isinstance(vocabulary, Subwords):
+            repair = "Use a tokenizer that falls back on bytes."
         warnings.warn(
             f"{path} has unknown {vocabulary.unit}s ({count / valid.size:.2%} of its tokens), and "
             f"the training text has none. The model will learn that {vocabularies.UNKNOWN} never "
-            "comes, so the validation perplexity may rise. Leave rare ones out of the vocabulary, "
-            "as with min_count=2.",
+            f"comes, so the validation perplexity may rise. {repair}",
             NervWarning,
             stacklevel=3,
         )

@@ -51,6 +51,15 @@ def test_configs_of_every_spelling_open_alike():
     )
 
 
+@pytest.mark.parametrize(
+    ("library", "size", "ids"),
+    [("tokenizers", 14, [8, 6, 1, 9, 6, 13, 12]), ("sentencepiece", 24, [6, 11, 16, 3, 11, 0, 2])],
+)
+def test_a_vocabulary_of_subwords_encodes_as_it_did(library, size, ids):
+    vocabulary = nj.Vocabulary.load(V1.parent / "v2" / f"vocabulary-{library}.json")
+    assert (len(vocabulary), list(vocabulary.encode("the hat x"))) == (size, ids)
+
+
 def test_later_versions_are_refused_by_name(tmp_path):
     run = shutil.copytree(V1 / "run", tmp_path / "run")
     (run / "run.json").write_text('{"version": 999}')
