@@ -78,7 +78,7 @@ TUNINGS = {
     "parallel": nj.Tuning(loop="portable"),
     "reference": nj.Tuning(reference=True),
 }
-STEPS = 130  # so the mLSTM has two spans in each chunk, and pads one
+STEPS = 130  # so the mLSTM has three spans in each chunk, and pads one
 FLAGS = random_flags(3, STEPS, 3)
 FLAGS[:, 0] &= nj.SEQ_NORM  # one sequence through all spans and chunks
 X = normal(0, STEPS, 3, 4)
