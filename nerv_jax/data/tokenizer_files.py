@@ -26,7 +26,7 @@ class SentencePiece:
         library = _library("sentencepiece")
         try:
             # A file that is cut between two pieces would load, without its later settings.
-            fields = UnknownFieldSet(Empty.FromString(content))
+            fields: Any = UnknownFieldSet(Empty.FromString(content))
             if all(field.field_number == 1 for field in fields):
                 raise ValueError("its settings are missing")
             own = self._own = library.SentencePieceProcessor(model_proto=content)

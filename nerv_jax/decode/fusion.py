@@ -47,6 +47,11 @@ class Fusion:
         self._weight, self._bonus = weight, bonus
         self._is_space = np.array([symbol.isspace() for symbol in self._symbols])
         self._spells = vocabulary.unit == "word" and self._is_space.any()
+        if vocabulary.unit == "subword" and " " in self._symbols and " " not in vocabulary:
+            raise UsageError(
+                "Letters cannot spell a language model's subwords. Use one of words or "
+                "characters, or train the recogniser on the same subwords."
+            )
         self._ids = np.array([vocabulary.id_of(symbol) for symbol in self._symbols])
         self._readings = self._read([vocabulary.eos_id], None)
 

@@ -7,6 +7,8 @@ import math
 import shutil
 import sys
 
+import jax
+import numpy as np
 import pytest
 import sentencepiece
 from hypothesis import given
@@ -161,6 +163,15 @@ def test_a_missing_file_or_library_is_named(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(UsageError, match=r"nerv-jax\[subwords\]"):
         load(bpe())
+
+
+def test_letters_are_not_fused_with_a_model_of_subwords(load):
+    vocabulary, network = load(pieces()), nj.language_model(24, 2, 1)
+    model = nj.Model(network, network.init(jax.random.key(0)))
+    with pytest.raises(UsageError, match="Letters cannot spell"):
+        nj.ctc_decode(
+            np.zeros((2, 3)), beam=2, language_model=model, vocabulary=vocabulary, symbols="_a "
+        )
 
 
 @pytest.mark.slow
