@@ -28,7 +28,8 @@ def fitted_lengths(lengths: Sequence[int], count: int) -> np.ndarray:
     upto = np.searchsorted(ordered, tops, side="right")
     # `[j, k]`: the frames of the sequences above top j, if they are padded to top k.
     frames = np.where(upto[:, None] <= upto, (upto - upto[:, None]) * tops, np.inf)
-    least, below = upto * tops, []
+    least = upto * tops
+    below: list[np.ndarray] = []
     for _ in range(min(count, len(tops)) - 1):
         totals = least[:, None] + frames
         least, below = totals.min(axis=0), [totals.argmin(axis=0), *below]
