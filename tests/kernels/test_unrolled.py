@@ -60,6 +60,20 @@ def test_what_a_step_stores_has_the_shape_of_the_padded_operand():
     assert "<2x3x" not in ahead_of_product
 
 
+def test_a_wired_cell_keeps_its_values_when_its_delays_are_padded():
+    made = {"mix": nj.layers.Affine((3, 3), 3), "h": nj.layers.Tanh()}
+    wires = [("<input>", "mix[1]"), ("h", "mix[2]", 1), ("mix", "h"), ("h", "<output>")]
+
+    def results(tuning):
+        trainer = nj.Trainer(nj.Network(made, wires), nj.optim.sgd(1.0), tuning=tuning)
+        batch = nj.Batch([normal(0, 5, 2, 3)])
+        state, loss = trainer.step(trainer.init(jax.random.key(0)), batch)
+        return state.params, loss
+
+    fast = results(nj.Tuning(loop="portable", unroll=2, pad_to=4))
+    assert_close(fast, results(nj.Tuning(reference=True)))
+
+
 def test_a_gpu_unrolls_a_few_steps_that_divide_the_chunk(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     unrolls = {steps: nj.Tuning().unroll_for(steps) for steps in (1, 12, 20, 35, 37, 256)}

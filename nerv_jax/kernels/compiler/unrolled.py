@@ -131,8 +131,8 @@ class _Phases:
             padded = {op.inputs[0]: op.outputs[0] for op in now if _pads_ends(op)}
             corners = {v: padded[v] for v in live if padded.get(v) in live}
             live = [value for value in live if value not in corners]
-            shapes = {_form(v.kind): whole.shape for v, whole in padded.items() if whole in live}
-            arrays = _stored([*(known[value] for value in live), *waiting], shapes)
+            operands = {_form(v.kind): (v.shape, w.shape) for v, w in padded.items() if w in live}
+            arrays = _stored([*(known[value] for value in live), *waiting], operands)
             own, others = cut(arrays, len(live))
             known |= paired(live, own)
             for value, whole in reversed(corners.items()):
@@ -144,23 +144,27 @@ class _Phases:
         return next_states, early, stored, late
 
 
-def _stored(arrays: list[Any], shapes: Mapping[Any, _Shape]) -> list[Any]:
-    """`arrays` behind a barrier, where those with one of `shapes` are padded like the operand.
+def _stored(arrays: list[Any], operands: Mapping[Any, tuple[_Shape, _Shape]]) -> list[Any]:
+    """`arrays` behind a barrier. Those with the form of an operand are padded as it is.
 
     One of XLA's kernels writes several arrays only if they have one shape.
     """
 
-    def padded(x: Any) -> Any:
-        if not (shape := shapes.get(_form(jax.typeof(x)))):
-            return x
-        return jnp.pad(x, [(0, whole - n) for whole, n in zip(shape, x.shape, strict=True)])
+    def padded(x: Any, shape: _Shape, whole: _Shape) -> Any:
+        return jnp.pad(x.reshape(shape), [(0, b - a) for a, b in zip(shape, whole, strict=True)])
 
-    pairs = zip(lax.optimization_barrier(list(map(padded, arrays))), arrays, strict=True)
-    return [y if y.shape == x.shape else _corner(y, x.shape) for y, x in pairs]
+    pairs = [(x, operands.get(_form(jax.typeof(x)))) for x in arrays]
+    stored = lax.optimization_barrier([padded(x, *like) if like else x for x, like in pairs])
+    return [
+        _corner(y, like[0]).reshape(x.shape) if like else y
+        for y, (x, like) in zip(stored, pairs, strict=True)
+    ]
 
 
 def _form(kind: Any) -> Any:
-    return kind.shape, kind.sharding, jnp.issubdtype(kind.dtype, jnp.number)
+    """Without axes of one, which a wired cell's delays have."""
+    axes = zip(kind.shape, kind.sharding.spec, strict=True)
+    return jnp.issubdtype(kind.dtype, jnp.number), *(axis for axis in axes if axis != (1, None))
 
 
 def _corner(x: Any, shape: _Shape) -> Any:
