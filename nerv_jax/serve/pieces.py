@@ -66,7 +66,10 @@ class Pieces:
         fresh = self._first_state(params, lengths.shape[0])
         old = jax.tree.unflatten(jax.tree.structure(fresh), state)
         seen = old["seen"]
-        old = select((seen == 0) & (lengths > 0), fresh, old)  # a row that waits to start stays 0
+        begins = (seen == 0) & (lengths > 0)  # a row that waits to start stays all zeros
+        for name, first in fresh["layers"].items():
+            if not getattr(self._outline.layers[name], "starts_at_zero", False):
+                old["layers"][name] = select(begins, first, old["layers"][name])
         held = {
             given.name: select(lengths > 0, x, old["held"][given.name])
             for given, x in zip(self.inputs, inputs, strict=True)
@@ -102,7 +105,7 @@ class Pieces:
 
 def leading(counts: Array, steps: Any, starts: Array | bool, ends: bool) -> Borders:
     """The borders of slots whose first `counts[batch]` frames are real."""
-    time = jnp.arange(steps, dtype=jnp.int32)[:, None]
+    time = jax.lax.broadcasted_iota(jnp.int32, (steps, 1), 0)
     valid = time < counts[None]
     start = valid & (time == 0) & jnp.reshape(starts, (1, -1))
     return Borders(valid, start, time == counts[None] - 1 if ends else jnp.zeros_like(valid))

@@ -60,6 +60,7 @@ class _Operator(SequenceLayer):
     weights: Sequence[np.ndarray]
     streaming: bool
     finite: ClassVar[bool] = True
+    starts_at_zero: ClassVar[bool] = True  # so a streaming file needs no nodes to reset it
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("input", self.cell.dim_in)]

@@ -30,6 +30,8 @@ def _reshape(graph: Graph, equation: Any, x: Tensor) -> Any:
     shape, order = equation.outvars[0].aval.shape, equation.params.get("dimensions")
     if equation.primitive.name == "reshape" and order is not None:
         return graph.traced(lambda x: x.transpose(order).reshape(shape), x)
+    if shape[:-1] == x.shape and shape[-1:] == (1,):  # as for a mask; this needs no sizes
+        return graph.node("Unsqueeze", x, graph.sizes([len(x.shape)]))
     return graph.node("Reshape", x, graph.sizes(shape), allowzero=1)
 
 
