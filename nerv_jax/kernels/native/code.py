@@ -33,8 +33,11 @@ class Variable:
     def __mul__(self, other: "Index") -> "Index":
         return 0 if other == 0 else self if other == 1 else self._with("mul", other)
 
-    def __floordiv__(self, other: int) -> "Variable":
+    def __floordiv__(self, other: "Index") -> "Variable":
         return self if other == 1 else self._with("udiv", other)
+
+    def __rfloordiv__(self, other: int) -> "Variable":
+        return Variable(self.builder, self.builder.udiv(long(other), self.value))
 
     def __mod__(self, other: int) -> "Index":
         return 0 if other == 1 else self._with("urem", other)
@@ -153,6 +156,6 @@ class Code:
         )
 
 
-def share(count: Index, part: Index, parts: int) -> tuple[Index, Index]:
+def share(count: Index, part: Index, parts: Index) -> tuple[Index, Index]:
     """The range that one of `parts` equal parts takes of `count` things."""
     return count * part // parts, count * (part + 1) // parts

@@ -51,7 +51,7 @@ class Division:
 
     Attributes:
         shares_steps: whether the members also share the phases of a single step.
-        block_steps: the steps in one block.
+        block_steps: the most steps in one block.
         offsets: where a weight's packed copy, or the first team's buffer, lies in the scratch.
         room_bytes: each thread's room for copies of panels. The rooms begin the scratch.
     """
@@ -91,7 +91,8 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
     groups = _over(kernel.rows, group_rows)
     teams = min(teams, groups)
     block_rows = _PRIVATE_BLOCK_ROWS if is_private else _SHARED_BLOCK_ROWS
-    block_steps = _over(kernel.steps, _over(kernel.steps, max(1, block_rows // group_rows)))
+    # A power of two for short loops, so that nearby lengths divide alike and share their code.
+    block_steps = min(max(1, block_rows // group_rows), 1 << (kernel.steps - 1).bit_length())
 
     tiles: dict[Product | Outer, Tile] = {}
     for item in kernel.work():

@@ -3,19 +3,34 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import itertools
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from nerv_jax.kernels.native import matrices
-from nerv_jax.kernels.native.code import BIT, BYTE, LONG, VOID, Code, Index, long, share
-from nerv_jax.kernels.native.description import Buffer, Kernel, Outer, Phase, Product, Span, Sweep
+from nerv_jax.kernels.native import matrices, runtime
+from nerv_jax.kernels.native.code import BIT, BYTE, INT, LONG, VOID, Code, Index, long, share
+from nerv_jax.kernels.native.description import (
+    Buffer,
+    Kernel,
+    Outer,
+    Phase,
+    Product,
+    Span,
+    Sweep,
+    in_order,
+)
 from nerv_jax.kernels.native.division import LINE, Division, row_bytes
 from nerv_jax.kernels.native.matrices import Matrix, Shape
 from nerv_jax.kernels.native.sweeps import emit_sweep
 from nerv_jax.kernels.native.threads import Team, emit_handler
+
+_targets: dict[bytes, str] = {}
 
 
 def array_shape(kernel: Kernel, buffer: Buffer, teams: int = 1) -> tuple[int, ...]:
@@ -28,22 +43,41 @@ def array_shape(kernel: Kernel, buffer: Buffer, teams: int = 1) -> tuple[int, ..
     return (*lead[buffer.span], buffer.width)
 
 
-def generate(kernel: Kernel, division: Division, places: Sequence[tuple[int, int]] = ()) -> str:
-    """The module, whose handler takes the arguments and gives the results, then its scratch.
+def course(kernel: Kernel) -> list[np.ndarray]:
+    """The operand that follows the arguments: the count of steps, the first one, and the stride.
+
+    With it, one module serves many lengths and both directions. A single step needs none.
+    """
+    way = (kernel.steps - 1, -1) if kernel.reverse else (0, 1)
+    return [np.array([kernel.steps, *way], np.int32)] if kernel.steps > 1 else []
+
+
+def target(kernel: Kernel, division: Division, places: Sequence[tuple[int, int]] = ()) -> str:
+    """The FFI target, which takes the arguments and the `course`, and gives results and scratch.
 
     If arguments share an operand, `places` has the operand and the offset of each.
     """
+    kernel = dataclasses.replace(kernel, steps=min(kernel.steps, 2), reverse=False)
+    sweeps = [x for x in (*kernel.start, *kernel.work(), *kernel.finish) if isinstance(x, Sweep)]
+    terms = list(in_order(store.value for sweep in sweeps for store in sweep.stores))
+    # These compare by identity, but equal pickles mean equal structures. Terms go first, in order,
+    # so that a deep one needs no recursion. The bytes are never loaded.
+    key = hashlib.sha256(pickle.dumps((terms, kernel, division, places))).digest()
+    if key not in _targets:
+        _targets[key] = runtime.target(_module(kernel, division, places))
+    return _targets[key]
+
+
+def _module(kernel: Kernel, division: Division, places: Sequence[tuple[int, int]]) -> str:
     module = ir.Module()
-    sizes = [
-        functools.reduce(int.__mul__, array_shape(kernel, b, division.teams), b.dtype.itemsize)
-        for b in kernel.results
-    ]
+    operands = len(kernel.arguments) + len(course(kernel))
     emit_handler(
         module,
         lambda code, team: _Generator(code, team, kernel, division).emit(),
+        lambda code, team: _Generator(code, team, kernel, division).result_bytes(),
         division.threads,
-        places or [(number, 0) for number in range(len(kernel.arguments))],
-        [*sizes, division.scratch_bytes],
+        places or [(number, 0) for number in range(operands)],
+        len(kernel.results) + 1,
     )
     return str(module)
 
@@ -64,11 +98,24 @@ class _Place:
 class _Generator:
     def __init__(self, code: Code, team: Team, kernel: Kernel, division: Division) -> None:
         self._code, self._team, self._kernel, self._division = code, team, kernel, division
-        buffers = (*kernel.arguments, *kernel.results)
-        self._arrays = {buffer: team.pointer(number) for number, buffer in enumerate(buffers)}
-        scratch = team.pointer(len(buffers))
+        pointers = map(team.pointer, itertools.count())
+        self._arrays = {buffer: next(pointers) for buffer in kernel.arguments}
+        way: list[Index] = [1, 0, 1]
+        if course(kernel):
+            start = next(pointers)
+            numbers = (code.load(start, 4 * n, INT) for n in range(3))
+            way = [code.variable(code.builder.sext(number, LONG)) for number in numbers]
+        self._length, self._first_frame, self._stride = way
+        self._arrays |= {buffer: next(pointers) for buffer in kernel.results}
+        scratch = next(pointers)
         misfit = code.variable(code.builder.ptrtoint(scratch, LONG)) % LINE
         self._scratch = code.at(scratch, (LINE - misfit) % LINE)
+
+    def result_bytes(self) -> list[Index]:
+        division, rows = self._division, self._kernel.rows
+        heights = {Span.SHARED: division.teams, Span.ROW: rows, Span.FRAME: self._length * rows}
+        sizes = [heights[buffer.span] * row_bytes(buffer) for buffer in self._kernel.results]
+        return [*sizes, division.scratch_bytes]
 
     def emit(self) -> None:
         code, division = self._code, self._division
@@ -99,15 +146,16 @@ class _Generator:
             if kernel.rows % division.group_rows:
                 with code.when(code.compare(part, "==", 0)):
                     self._clear_factors(place)
-        with code.loop(0, kernel.steps, division.block_steps) as first:
-            steps = code.minimum(division.block_steps, kernel.steps - first)
-            block = dataclasses.replace(place, first_step=first, steps=steps)
+        blocks = (self._length + (division.block_steps - 1)) // division.block_steps
+        with code.loop(0, blocks) as number:
+            first, end = share(self._length, number, blocks)
+            block = dataclasses.replace(place, first_step=first, steps=end - first)
             self._phases(kernel.before, block, True)
             if kernel.loop:
                 self._steps(block)
             self._phases(kernel.after, block, True)
         self._phases(
-            [kernel.finish], dataclasses.replace(place, first_step=kernel.steps, step=0), True
+            [kernel.finish], dataclasses.replace(place, first_step=self._length, step=0), True
         )
 
     def _steps(self, block: _Place) -> None:
@@ -202,7 +250,7 @@ class _Generator:
         if buffer in self._arrays:
             number: Index = 0 if buffer.span == Span.SHARED else place.first_row + row
             if buffer.span == Span.FRAME:
-                number += (kernel.steps - 1 - count if kernel.reverse else count) * kernel.rows
+                number += (self._first_frame + self._stride * count) * kernel.rows
             return self._code.at(self._arrays[buffer], number * row_bytes(buffer))
         if buffer.span == Span.STATE:
             row += (count + int(for_writing)) % 2 * division.group_rows

@@ -24,7 +24,7 @@ from nerv_jax.kernels.compiler.step import (
 from nerv_jax.kernels.native import runtime, threads
 from nerv_jax.kernels.native.description import Product, Span
 from nerv_jax.kernels.native.division import LINE, Tile
-from nerv_jax.kernels.native.generator import array_shape, generate
+from nerv_jax.kernels.native.generator import array_shape, target
 from nerv_jax.kernels.native.plan import Plan, plan
 from nerv_jax.kernels.native.translation import Argument
 
@@ -100,7 +100,7 @@ class PackedPlan(Plan):
             (1 + self._changing.index(own), 0) if own in self._changing else (0, next(offsets))
             for own in self.arguments
         ]
-        return runtime.target(generate(self.kernel, self.division, places))
+        return target(self.kernel, self.division, places)
 
     @property
     def _result_kinds(self) -> list[jax.ShapeDtypeStruct]:

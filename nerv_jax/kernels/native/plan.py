@@ -27,7 +27,7 @@ from nerv_jax.kernels.native.description import (
     Unsupported,
 )
 from nerv_jax.kernels.native.division import Division, divide
-from nerv_jax.kernels.native.generator import array_shape, generate
+from nerv_jax.kernels.native.generator import array_shape, course, target
 from nerv_jax.kernels.native.primitives import refusal
 from nerv_jax.kernels.native.rows import Rows, find_rows, weight_and_operand
 from nerv_jax.kernels.native.scheduling import schedule
@@ -65,7 +65,7 @@ class Plan:
             for buffer in kernel.results
         ]
         kinds.append(jax.ShapeDtypeStruct((division.scratch_bytes,), np.uint8))
-        *tables, _ = jax.ffi.ffi_call(runtime.target(generate(kernel, division)), kinds)(*given)
+        *tables, _ = jax.ffi.ffi_call(target(kernel, division), kinds)(*given, *course(kernel))
         return list(map(self._array, step.results, kernel.results, tables))
 
     def _table(self, argument: Argument, array: Any) -> Any:

@@ -76,30 +76,34 @@ class Team:
 def emit_handler(
     module: Any,
     work: Callable[[Code, Team], None],
+    sizes: Callable[[Code, Team], Sequence[Index]],
     threads: int,
     arguments: Sequence[tuple[int, int]],
-    results: Sequence[int],
+    results: int,
 ) -> None:
     """`HANDLER`, which has `threads` threads do `work`.
 
-    `arguments` are the operand and the offset at which each lies; `results` are sizes in bytes.
+    `arguments` are the operand and the offset at which each lies. `sizes` gives the bytes of
+    each of the `results`.
     """
     thread = _thread(module, work, threads)
     code = Code(module, HANDLER, POINTER, [POINTER])
     (frame,), builder = code.parameters, code.builder
     _answer_version_query(code, frame)
 
-    size = _pointers(threads) + 8 * (len(arguments) + len(results))
+    size = _pointers(threads) + 8 * (len(arguments) + results)
     record = code.call("calloc", POINTER, LONG(1), LONG(size))
     code.store(record, _USERS, LONG(threads), 8)
-    places = [(_FRAME_ARGUMENTS, n, offset, 0) for n, offset in arguments]
-    places += [(_FRAME_RESULTS, n, 0, length) for n, length in enumerate(results)]
-    for number, (table, index, offset, length) in enumerate(places):
+    places = [(_FRAME_ARGUMENTS, n, offset) for n, offset in arguments]
+    places += [(_FRAME_RESULTS, n, 0) for n in range(results)]
+    for number, (table, index, offset) in enumerate(places):
         buffer = code.load(code.load(frame, table, POINTER), 8 * index, POINTER)
         data = code.at(code.load(buffer, _BUFFER_DATA, POINTER), offset)
         code.store(record, _pointers(threads) + 8 * number, data, 8)
-        if sys.platform == "linux" and length >= _LARGE_BYTES and sum(results) >= _HUGE_PAGE:
-            _ask_for_huge_pages(code, data, length)
+    if sys.platform == "linux":
+        team = Team(code, record, 0, threads)
+        starts = [team.pointer(len(arguments) + n) for n in range(results)]
+        _ask_for_huge_pages(code, starts, sizes(code, team))
 
     api, context = (code.load(frame, field, POINTER) for field in (_FRAME_API, _FRAME_CONTEXT))
     code.store(record, _ARRIVED, LONG(1), 8)
@@ -183,11 +187,15 @@ def _call_api(code: Code, api: Any, entry: int, result: Any, *fields: Any) -> An
     return code.builder.call(code.load(api, entry, kind), [structure])
 
 
-def _ask_for_huge_pages(code: Code, data: Any, size: int) -> None:
+def _ask_for_huge_pages(code: Code, starts: Sequence[Any], sizes: Sequence[Index]) -> None:
     """XLA maps large results afresh for each call, and small pages are slow to fault in."""
-    # Whole pages, so that neighbouring results join up into ranges that can hold a huge one.
-    before = code.variable(code.builder.ptrtoint(data, LONG)) % mmap.PAGESIZE
-    code.call("madvise", INT, code.at(data, 0 - before), long(before + size), INT(_MADV_HUGEPAGE))
+    with code.when(code.compare(sum(sizes), ">=", _HUGE_PAGE)):
+        for data, size in zip(starts, sizes, strict=True):
+            with code.when(code.compare(size, ">=", _LARGE_BYTES)):
+                # Whole pages, so that neighbouring results join into ranges that hold a huge one.
+                before = code.variable(code.builder.ptrtoint(data, LONG)) % mmap.PAGESIZE
+                pages = code.at(data, 0 - before), long(before + size)
+                code.call("madvise", INT, *pages, INT(_MADV_HUGEPAGE))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import nerv_jax as nj
 from nerv_jax.kernels.native import division, runtime
 from nerv_jax.kernels.native.costs import Machine
 from tests.kernels.generated_steps import Case, assert_agrees
@@ -132,3 +133,23 @@ def test_it_is_right_and_stays_inside_its_buffers(
         monkeypatch.setattr(division, name, limit)
     assert_agrees(Case(CELL, steps, batch, width, reverse=bool(steps % 2), flags=0), "native")
     assert len(set(guards)) == 3  # values alone, forward and backward
+
+
+def test_lengths_and_directions_share_their_code(guards):
+    # With 32 rows a block has three steps, so these end with every size of block.
+    for steps, reverse in [(4, False), (5, True), (9, False)]:
+        assert_agrees(Case(CELL[:1], steps, 32, 3, reverse=reverse, flags=0), "native")
+    assert len(set(guards)) == 3
+
+
+def test_steps_that_differ_only_in_a_number_do_not_share_code():
+    def check(decay):
+        def step(state, x):
+            return (jax.numpy.tanh(decay * state + x),) * 2
+
+        start, xs = np.zeros((2, 3), np.float32), np.ones((4, 2, 3), np.float32)
+        found = nj.scan(step, start, xs, tuning=nj.Tuning(loop="native"))[1]
+        np.testing.assert_allclose(found, jax.lax.scan(step, start, xs)[1], rtol=1e-5)
+
+    check(0.5)
+    check(0.25)
