@@ -71,7 +71,7 @@ def test_it_streams_or_is_refused_by_name(name):
             assert message.startswith("PaddleConstant[1] has one value a sequence")
         elif named[2] not in REFUSED.split():
             assert model.network.layers[named[1]].reverse
-    if name == "unstored":
+    if name in ("sequences", "unstored"):  # each of their layers needs the whole sequence
         assert all(refusals.values())
         return
     ports = [port for port in expected if not refusals[port]]
