@@ -1,7 +1,6 @@
 """Checks on the default device: the fast step against the reference, and a large step's memory."""
 
 import sys
-from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -30,17 +29,18 @@ def loss_and_update(network: nj.Network, batch: nj.Batch, tuning: nj.Tuning) -> 
     trainer = nj.Trainer(network, nj.optim.sgd(100.0), tuning=tuning)
     state = trainer.init(jax.random.key(0))
     moved, loss = trainer.step(state, batch)
-    values = dict(enumerate(map(np.asarray, [loss, *jax.tree.leaves(moved.carry.layers)])))
+    leaves = [loss, *jax.tree.leaves(moved.carry.layers)]  # a wired cell's state has flags too
+    values = {place: np.asarray(x, np.float32) for place, x in enumerate(leaves)}
     return values, {id: np.asarray(x - state.params[id]) for id, x in moved.params.items()}
 
 
-def steps_agree(cells: Iterable[str] = CELLS) -> bool:
+def steps_agree() -> bool:
     """The loss, the next state and the gradients, on packed sentences with dropout."""
     rng = np.random.default_rng(0)
     sentences = [rng.integers(500, size=rng.integers(2, 30)) for _ in range(12)]
     batch, agree = next(iter(nj.pack_sequences(sentences, 6, 13))), True
-    for name in cells:
-        network = nj.language_model(500, 50, cell=CELLS[name])
+    for name, cell in CELLS.items():
+        network = nj.language_model(500, 50, cell=cell)
         plain = loss_and_update(network, batch, nj.Tuning(reference=True, precision="float32"))
         # Between them the two also take the loss in blocks, and the steps in an uneven loop.
         for precision, unroll in zip(precisions(), (4, None), strict=False):

@@ -71,7 +71,7 @@ def test_a_rehearsal_gives_every_result_in_order(tmp_path):
     report.main(["--rehearse", "--ptb", str(tmp_path), "--out", str(tmp_path / "report.md")])
     text = (tmp_path / "report.md").read_text()
     results = (
-        "A rehearsal", "gru, bfloat16: values differ", "| tiny |", "geometric mean", "wavefront",
+        "A rehearsal", "wired, bfloat16: values differ", "| tiny |", "geometric mean", "wavefront",
         "Keeping", "- torch.compile:", "bfloat16 against float32",
     )  # fmt: skip
     places = [text.index(result) for result in results]

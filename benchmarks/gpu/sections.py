@@ -24,14 +24,13 @@ class Sizes(NamedTuple):
 
     shapes: tuple[str, ...] = ("medium", "small", "large", "wide", "char")
     steps: int = 200
-    checked_cells: tuple[str, ...] = tuple(device_checks.CELLS)
     settings: tuple[str, ...] = ()
     torch_compiler: str = "inductor"
     is_rehearsal: bool = False
     ptb: Path = Path()
 
 
-REHEARSAL = Sizes(("tiny",), 2, ("gru",), ("hidden=8", "num_layers=1"), "aot_eager", True)
+REHEARSAL = Sizes(("tiny",), 2, ("hidden=8", "num_layers=1"), "aot_eager", True)
 _MOST_FLOPS = 1e14  # in one timing, which is under a second on a recent card
 
 
@@ -52,7 +51,7 @@ def devices(sizes: Sizes) -> None:
 
 def checks(sizes: Sizes) -> None:
     print("\n## Values and gradients against the reference\n")
-    if not device_checks.steps_agree(sizes.checked_cells):
+    if not device_checks.steps_agree():
         sys.exit("A check failed.")
 
 
