@@ -125,9 +125,11 @@ class _Bench:
         return Trial(choice, min(self._seconds(program, calls) for _ in range(_ROUNDS)))
 
     def _seconds(self, program: Callable[[], Any], calls: int) -> float:
+        # XLA's CPU devices deadlock on a long queue of programs that exchange values.
+        may_queue = jax.default_backend() != "cpu"
         started = time.perf_counter()
         for _ in range(calls):
-            results = program()
+            results = program() if may_queue else jax.block_until_ready(program())
         jax.block_until_ready(results)
         return self._devices.of_first((time.perf_counter() - started) / calls)
 

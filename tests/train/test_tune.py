@@ -2,6 +2,7 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -47,6 +48,17 @@ def test_a_choice_that_gives_other_numbers_is_not_kept(later_is_faster, monkeypa
     monkeypatch.setattr(unrolled, "run", lambda *given: [1.001 * x for x in right(*given)])
     assert made(NARROW, chain(L.RNN(2, 2)), progress=True).tune(DATA[0]).unroll is None
     assert "unroll=4: differs from the reference" in capsys.readouterr().err
+
+
+def test_on_a_cpu_each_timed_call_ends_before_the_next_begins():
+    events = []
+
+    def program():
+        events.append("begin")
+        return SimpleNamespace(block_until_ready=lambda: events.append("end"))
+
+    trials._Bench._seconds(SimpleNamespace(_devices=SimpleNamespace(of_first=float)), program, 2)
+    assert events[:4] == ["begin", "end"] * 2
 
 
 def test_a_network_without_recurrence_has_nothing_to_tune():
