@@ -136,7 +136,7 @@ def test_it_is_right_and_stays_inside_its_buffers(
 
 
 def test_lengths_and_directions_share_their_code(guards):
-    # With 32 rows a block has three steps, so these end with every size of block.
+    # With 32 rows a block has at most three steps, so these give short, uneven and full blocks.
     for steps, reverse in [(4, False), (5, True), (9, False)]:
         assert_agrees(Case(CELL[:1], steps, 32, 3, reverse=reverse, flags=0), "native")
     assert len(set(guards)) == 3
