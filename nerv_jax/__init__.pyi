@@ -2,6 +2,8 @@ from . import errors as errors
 from . import layers as layers
 from . import nnx as nnx
 from . import optim as optim
+from .compiler.scan import scan as scan
+from .compiler.tuning import Tuning as Tuning
 from .compose.block_array import BlockArray as BlockArray
 from .compose.language_model import language_model as language_model
 from .compose.recurrences import gru as gru
@@ -40,11 +42,9 @@ from .formats.inspection import diff as diff
 from .formats.inspection import inspect as inspect
 from .graph.model import Model as Model
 from .graph.network import Network as Network
-from .kernels.borders import SEQ_END as SEQ_END
-from .kernels.borders import SEQ_NORM as SEQ_NORM
-from .kernels.borders import SEQ_START as SEQ_START
-from .kernels.scan import scan as scan
-from .kernels.tuning import Tuning as Tuning
+from .ops.borders import SEQ_END as SEQ_END
+from .ops.borders import SEQ_NORM as SEQ_NORM
+from .ops.borders import SEQ_START as SEQ_START
 from .params.placement import DEVICE as DEVICE
 from .params.placement import HOST as HOST
 from .params.repo import ParamRepo as ParamRepo

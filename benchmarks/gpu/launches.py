@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nerv_jax.kernels.compiler.portable import SCOPE
+from nerv_jax.compiler.portable import SCOPE
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?\S+ = (.*?) ([a-z][\w-]*)\(")
 _FREE = {

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import WiringError, check_choice, check_count
 from nerv_jax.graph.nested import as_layer
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
 

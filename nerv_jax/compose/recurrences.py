@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import DataError
-from nerv_jax.kernels.borders import SEQ_NORM, SEQ_START, Borders, zero_padding
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context
 from nerv_jax.layers.recurrent import GRU, LSTM
+from nerv_jax.ops.borders import SEQ_NORM, SEQ_START, Borders, zero_padding
 
 
 def lstm(

@@ -75,7 +75,7 @@ def build_schedule(config: ConfigView) -> "EpochSchedule":
 
 def trainer_options(config: ConfigView) -> dict[str, Any]:
     """The keyword arguments of `Trainer` that a `TrainerConfig` sets."""
-    from nerv_jax.kernels.tuning import Tuning
+    from nerv_jax.compiler.tuning import Tuning
 
     options = config.opt_config
     return {

@@ -13,7 +13,7 @@ from nerv_jax.errors import DataError
 from nerv_jax.graph.connections import INPUT
 from nerv_jax.graph.padding import sequence_flags
 from nerv_jax.graph.wiring import TIME
-from nerv_jax.kernels.borders import SEQ_NORM, UNLABELLED
+from nerv_jax.ops.borders import SEQ_NORM, UNLABELLED
 
 
 @jax.tree_util.register_pytree_node_class

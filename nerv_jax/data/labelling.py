@@ -9,7 +9,7 @@ from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError
 from nerv_jax.graph import padding
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.borders import UNLABELLED
+from nerv_jax.ops.borders import UNLABELLED
 
 Column = list[np.ndarray]
 

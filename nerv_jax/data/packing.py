@@ -11,7 +11,7 @@ from nerv_jax.data.batch import Batch, Batches
 from nerv_jax.data.corpus import Corpus
 from nerv_jax.errors import DataError, check_count
 from nerv_jax.graph.padding import as_sequences, check_frame_targets
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 # Shuffling blocks, and then within each, keeps memory flat however large the corpus is.
 _SHUFFLE_BLOCK = 1 << 16

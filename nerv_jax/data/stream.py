@@ -8,7 +8,7 @@ import numpy as np
 
 from nerv_jax.data.batch import Batch, Batches
 from nerv_jax.errors import DataError, check_count
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 _SHORT_CHUNK_SHARE = 0.05
 

@@ -14,7 +14,7 @@ from nerv_jax.errors import DataError, check_choice, check_count
 from nerv_jax.graph import padding
 from nerv_jax.graph.connections import INPUT
 from nerv_jax.graph.wiring import TIME
-from nerv_jax.kernels.borders import UNLABELLED
+from nerv_jax.ops.borders import UNLABELLED
 
 
 def batch_sequences(

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.decode.choice import Search, best_of, candidates
 from nerv_jax.decode.stepwise import Memory, Past, Prompts, Stepwise
 from nerv_jax.errors import DataError
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Params
 
 _ROUND = 32

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.decode.beam import Task, beam_search
 from nerv_jax.decode.choice import Search
 from nerv_jax.decode.stepwise import Past, Prompts, Stepwise
@@ -15,7 +16,6 @@ from nerv_jax.errors import DataError, UsageError, check_amount, check_count, ch
 from nerv_jax.graph import checks, padding
 from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.activations import Softmax
 from nerv_jax.layers.base import Params
 

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.connections import End, Feed
 from nerv_jax.graph.cycle import Member, push, step_members
 from nerv_jax.graph.execution import slot_params
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.schedule import Schedule
-from nerv_jax.kernels.borders import SEQ_NORM, select
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Params, Whole
+from nerv_jax.ops.borders import SEQ_NORM, select
 
 # What a decoder reads of the encoder, by port: a `Whole`, or `[1, batch, dim]` for one value a
 # sequence. So the batch is the second axis of every leaf.

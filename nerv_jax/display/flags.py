@@ -7,7 +7,7 @@ import numpy as np
 
 from nerv_jax.data.batch import Batch
 from nerv_jax.display.markup import BLUE, GREEN, ORANGE, Markup, block, svg, tag, text
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 _MOST_CHUNKS, _MOST_SLOTS, _MOST_STEPS = 6, 32, 128
 _CELL, _GAP, _TOP = 10, 14, 18

@@ -9,8 +9,8 @@ from jax import Array, lax
 from nerv_jax.errors import DataError, WiringError
 from nerv_jax.graph.connections import End
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.borders import fill_padding, select, zero_padding
 from nerv_jax.layers.base import Context, Params, Whole
+from nerv_jax.ops.borders import fill_padding, select, zero_padding
 
 
 def call_layer(

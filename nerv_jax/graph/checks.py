@@ -13,9 +13,9 @@ from nerv_jax.graph.execution import Chunk
 from nerv_jax.graph.padding import sequence_flags
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import TIME, Wiring, same_shape
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START, UNLABELLED
 from nerv_jax.layers.base import Port, Whole
 from nerv_jax.layers.losses import Loss
+from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START, UNLABELLED
 from nerv_jax.params.placement import DEVICE, move
 
 

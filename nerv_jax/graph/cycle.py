@@ -11,9 +11,9 @@ from nerv_jax.graph.calls import call_layer
 from nerv_jax.graph.connections import End, Feed
 from nerv_jax.graph.schedule import Cycle
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.borders import Borders
-from nerv_jax.kernels.recurrence import clip_errors, recur
 from nerv_jax.layers.base import Context, Params, SequenceLayer
+from nerv_jax.ops.borders import Borders
+from nerv_jax.ops.recurrence import clip_errors, recur
 
 
 class Member(NamedTuple):

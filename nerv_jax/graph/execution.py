@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, export
 
+from nerv_jax.compiler import report
 from nerv_jax.graph.calls import as_taken, call_layer
 from nerv_jax.graph.connections import End, Feed
 from nerv_jax.graph.cycle import Member, State, inner_delays, push, run_cycle
 from nerv_jax.graph.schedule import Cycle, FusedLoss, Schedule, Single, Stage, names_in
 from nerv_jax.graph.wavefront import run_wavefront
 from nerv_jax.graph.wiring import Axis, Wiring
-from nerv_jax.kernels import shifts
-from nerv_jax.kernels.borders import UNLABELLED, Borders, zero_padding
-from nerv_jax.kernels.compiler import report
-from nerv_jax.kernels.recurrence import clip_errors, recur
 from nerv_jax.layers.base import Context, Params, Whole
 from nerv_jax.layers.linear import Affine
 from nerv_jax.layers.losses import Loss, SoftmaxCrossEntropy
+from nerv_jax.ops import shifts
+from nerv_jax.ops.borders import UNLABELLED, Borders, zero_padding
+from nerv_jax.ops.recurrence import clip_errors, recur
 
 
 class Carry(NamedTuple):

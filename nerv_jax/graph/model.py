@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import DataError, check_count
 from nerv_jax.graph import checks, padding
 from nerv_jax.graph.connections import OUTPUT, End
 from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Layer
 from nerv_jax.layers.losses import Loss, Penalty
 from nerv_jax.params.repo import ParamRepo

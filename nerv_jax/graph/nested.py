@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import WiringError
 from nerv_jax.graph.checks import whole_sequence_layers
 from nerv_jax.graph.connections import OUTPUT, End
 from nerv_jax.graph.execution import Chunk, execute, fresh_carry
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.borders import SEQ_NORM
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.borders import SEQ_NORM
 
 if TYPE_CHECKING:
     from nerv_jax.graph.network import Network

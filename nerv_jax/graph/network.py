@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import (
     DataError,
     FormatError,
@@ -28,7 +29,6 @@ from nerv_jax.graph.nested import as_layer
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.stacks import with_wavefronts
 from nerv_jax.graph.wiring import Axis, Wiring
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.registry import from_json, register, to_json
 from nerv_jax.params.placement import DEVICE

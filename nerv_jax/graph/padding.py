@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.errors import DataError
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 _SHORTEST = 8
 _MOST_CHOICES = 512

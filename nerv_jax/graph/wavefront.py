@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nerv_jax.compiler.scan import scan
+from nerv_jax.compiler.step import Builder, Value, free_values, needed
 from nerv_jax.graph.connections import End
 from nerv_jax.graph.cycle import State
 from nerv_jax.graph.schedule import Cycle, Single, Wavefront, names_in
-from nerv_jax.kernels.borders import Borders, fill_padding, select
-from nerv_jax.kernels.compiler.step import Builder, Value, free_values, needed
-from nerv_jax.kernels.scan import scan
 from nerv_jax.layers.base import Whole
 from nerv_jax.layers.dropout import Dropout
+from nerv_jax.ops.borders import Borders, fill_padding, select
 
 if TYPE_CHECKING:
     from nerv_jax.graph.execution import Run

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nerv_jax.kernels.recurrence import clip_errors
 from nerv_jax.layers.base import Context, Layer, Params, Port
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.recurrence import clip_errors
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,

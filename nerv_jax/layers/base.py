@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import WiringError, check_count, nearest
-from nerv_jax.kernels.borders import Borders
-from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.ops.borders import Borders
 
 Params = Mapping[str, Array]
 Initializer = Callable[[Array, tuple[int, ...]], Array]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import UsageError
-from nerv_jax.kernels.masks import keep_mask
 from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.masks import keep_mask
 
 
 def check_rate(name: str, rate: float) -> None:

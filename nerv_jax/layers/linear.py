@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nerv_jax.errors import check_amount
-from nerv_jax.kernels.cells import row
-from nerv_jax.kernels.softmax import take_rows
 from nerv_jax.layers.base import (
     Context,
     Layer,
@@ -23,6 +21,8 @@ from nerv_jax.layers.base import (
 )
 from nerv_jax.layers.dropout import check_rate, drop
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.cells import row
+from nerv_jax.ops.softmax import take_rows
 
 
 @register("Embedding")

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import check_count
-from nerv_jax.kernels import softmax
-from nerv_jax.kernels.cells import row
 from nerv_jax.layers.base import Context, Layer, Params, Port, Whole
 from nerv_jax.layers.linear import Affine
 from nerv_jax.layers.registry import register
+from nerv_jax.ops import softmax
+from nerv_jax.ops.cells import row
 
 
 @dataclass(frozen=True)

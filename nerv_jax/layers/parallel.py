@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError, check_count
-from nerv_jax.kernels import shifts
-from nerv_jax.kernels.borders import Borders
-from nerv_jax.kernels.cells import by_heads, row
-from nerv_jax.kernels.recurrence import linear_recurrence
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Outputs, Param, Params, Port, uniform
 from nerv_jax.layers.recurrent import Cell
 from nerv_jax.layers.registry import register
+from nerv_jax.ops import shifts
+from nerv_jax.ops.borders import Borders
+from nerv_jax.ops.cells import by_heads, row
+from nerv_jax.ops.recurrence import linear_recurrence
 
 _DECAY_POWER = 8.0  # Griffin's c
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import WiringError, check_choice
-from nerv_jax.kernels.borders import select, zero_padding
 from nerv_jax.layers.base import Context, Layer, Params, Port
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.borders import select, zero_padding
 
 
 @register("Pool")

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import UsageError, WiringError, check_choice, check_count
-from nerv_jax.kernels import cells
-from nerv_jax.kernels.recurrence import clip_errors, linear_recurrence, recur
 from nerv_jax.layers.activations import ACTIVATIONS
 from nerv_jax.layers.base import Context, Outputs, Param, Params, Port, SequenceLayer, uniform
 from nerv_jax.layers.dropout import check_rate, drop
 from nerv_jax.layers.registry import register
+from nerv_jax.ops import cells
+from nerv_jax.ops.recurrence import clip_errors, linear_recurrence, recur
 
 _WIDER_KINDS = (
     (jnp.complexfloating, "the imaginary parts", "complex"),

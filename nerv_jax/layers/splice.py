@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from jax import Array
 
 from nerv_jax.errors import UsageError
-from nerv_jax.kernels.shifts import neighbours
 from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.shifts import neighbours
 
 
 @dataclass(frozen=True)

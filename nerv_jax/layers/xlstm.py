@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nerv_jax.kernels import matrix_memory
-from nerv_jax.kernels.borders import Borders
-from nerv_jax.kernels.cells import by_heads, row
-from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.layers.base import Param, Params, Port, constant
 from nerv_jax.layers.parallel import ParallelCell, check_heads
 from nerv_jax.layers.recurrent import Cell
 from nerv_jax.layers.registry import register
+from nerv_jax.ops import matrix_memory
+from nerv_jax.ops.borders import Borders
+from nerv_jax.ops.cells import by_heads, row
 
 
 def _open_forget_gates(count: int) -> Array:

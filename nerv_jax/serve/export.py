@@ -7,11 +7,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError, check_kind
 from nerv_jax.files.atomic import atomic_target
 from nerv_jax.files.paths import PathLike
 from nerv_jax.graph.model import Model
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.serve.signature import Signature
 
 

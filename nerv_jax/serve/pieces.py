@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph.execution import Carry, Chunk, execute, fresh_carry
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.borders import Borders, select, zero_padding
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Params
+from nerv_jax.ops.borders import Borders, select, zero_padding
 from nerv_jax.serve.outline import Outline
 from nerv_jax.serve.windows import Retiming, Window, lagging
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.serve.outline import Outline
 from nerv_jax.serve.pieces import Pieces
 from nerv_jax.serve.single import SingleStep, kinds_of, may_be_native
 
 if TYPE_CHECKING:
-    from nerv_jax.kernels.native.packed import DirectCall
+    from nerv_jax.native.packed import DirectCall
 
 # The lengths of piece that are compiled. Any other is cut up, or padded by less than half.
 _SIZES = (256, 64, 16, 4, 1)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import NervError, UsageError
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Layer, Params
 from nerv_jax.serve.outline import Outline
 from nerv_jax.serve.pieces import Pieces, leading, run

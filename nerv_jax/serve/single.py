@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from nerv_jax.kernels.compiler.choice import values_only
-from nerv_jax.kernels.compiler.step import Builder, Step, Value, cut
-from nerv_jax.kernels.tuning import Tuning
+from nerv_jax.compiler.choice import values_only
+from nerv_jax.compiler.step import Builder, Step, Value, cut
+from nerv_jax.compiler.tuning import Tuning
 
 if TYPE_CHECKING:
-    from nerv_jax.kernels.native.packed import DirectCall, PackedPlan
+    from nerv_jax.native.packed import DirectCall, PackedPlan
 
 # `(params, states, frames) -> (next_states, outputs)`, each but the first a list of arrays.
 StepFunction = Callable[[Any, Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
@@ -46,7 +46,7 @@ class SingleStep:
 
     def direct(self, weights: Weights) -> "DirectCall":
         """For a step that `is_direct`: a caller of the kernel, with buffers of its own."""
-        from nerv_jax.kernels.native.packed import DirectCall
+        from nerv_jax.native.packed import DirectCall
 
         assert self._plan
         return DirectCall(self._plan, weights)
@@ -72,8 +72,8 @@ def kinds_of(params: Any) -> tuple[tuple[str, jax.ShapeDtypeStruct], ...]:
 
 
 def _native_plan(function: StepFunction, arguments: tuple[Any, Any, Any]) -> "PackedPlan | None":
-    from nerv_jax.kernels.native.description import Unsupported
-    from nerv_jax.kernels.native.packed import PackedPlan
+    from nerv_jax.native.description import Unsupported
+    from nerv_jax.native.packed import PackedPlan
 
     closed = jax.make_jaxpr(function)(*arguments)
     values, builder = list(map(Value, closed.in_avals)), Builder()

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph import checks
 from nerv_jax.graph.execution import Carry, Chunk, execute, fresh_carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.borders import Borders
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context
+from nerv_jax.ops.borders import Borders
 from nerv_jax.serve.outline import Outline
 from nerv_jax.serve.single import SingleStep, Weights, kinds_of, may_be_native
 

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
 from nerv_jax.graph.schedule import Cycle, Single
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.splice import WindowLayer
 from nerv_jax.serve.outline import Outline

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nerv_jax.compiler import report
 from nerv_jax.errors import NervError, check_count
 from nerv_jax.graph import schedule
 from nerv_jax.graph.connections import End
 from nerv_jax.graph.execution import Chunk, execute
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.borders import SEQ_NORM
-from nerv_jax.kernels.compiler import report
 from nerv_jax.layers.base import Context
+from nerv_jax.ops.borders import SEQ_NORM
 from nerv_jax.train.update import Update
 
 

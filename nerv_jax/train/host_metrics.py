@@ -12,7 +12,7 @@ from nerv_jax.data.labelling import as_taken
 from nerv_jax.errors import DataError
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 
 @dataclass

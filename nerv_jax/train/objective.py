@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data import labelling
 from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError, NervWarning, UsageError
@@ -20,10 +21,9 @@ from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Axis
-from nerv_jax.kernels.borders import SEQ_NORM, UNLABELLED, zero_padding
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.losses import Loss, Penalty
+from nerv_jax.ops.borders import SEQ_NORM, UNLABELLED, zero_padding
 from nerv_jax.params.repo import ParamRepo
 
 Measure = Callable[..., Array]

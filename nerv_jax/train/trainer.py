@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data.batch import Batch, Batches, as_batch
 from nerv_jax.errors import UsageError, check_choice, check_count, check_kind, listing
 from nerv_jax.files.paths import PathLike
@@ -20,7 +21,6 @@ from nerv_jax.formats.run_layout import TUNING
 from nerv_jax.graph import checks
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context
 from nerv_jax.optim.adapter import as_rule
 from nerv_jax.optim.schedule import EpochSchedule

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import NervWarning, UsageError
 from nerv_jax.graph.schedule import Cycle
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context, SequenceLayer
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.objective import CheckedBatch

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import FormatError, UsageError, check_kind, check_version
 from nerv_jax.files.text import read_text
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.train.objective import CheckedBatch, Sums
 from nerv_jax.train.trials import Choice
 from nerv_jax.train.update import EpochConstants, StepState, Update

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph.connections import INPUT
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.schedule import Single
-from nerv_jax.kernels.borders import SEQ_NORM, SEQ_START, zero_padding
-from nerv_jax.kernels.softmax import take_rows
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Context
 from nerv_jax.layers.linear import Embedding
+from nerv_jax.ops.borders import SEQ_NORM, SEQ_START, zero_padding
+from nerv_jax.ops.softmax import take_rows
 from nerv_jax.optim.rows import Rows
 from nerv_jax.optim.rule import Rule
 from nerv_jax.params.repo import ParamRepo

@@ -13,7 +13,7 @@ from jax.nn import sigmoid
 
 import nerv_jax as nj
 from nerv_jax.errors import UsageError
-from nerv_jax.kernels.borders import Borders, zero_padding
+from nerv_jax.ops.borders import Borders, zero_padding
 from tests.support import L, assert_close, normal, random_flags, random_params
 
 # Each function below is one step of one sequence, as published: no stabiliser, and full matrices.

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import nerv_jax as nj
+from nerv_jax.compiler import unrolled
 from nerv_jax.errors import FormatError, NervWarning
-from nerv_jax.kernels.compiler import unrolled
 from nerv_jax.train import trials
 from nerv_jax.train.tuned import read_choices
 from tests.support import L, assert_close, chain, normal

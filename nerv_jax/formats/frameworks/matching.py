@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from nerv_jax import layers
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import MissingKeyError, NervWarning, ParamError, listing, nearest
 from nerv_jax.formats.frameworks.layouts import RESET_FIRST, Module, Weights
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.tuning import Tuning
 
 _KINDS = {
     layers.Embedding: "Embedding",

@@ -7,9 +7,9 @@ import jax
 from onnx import checker, helper
 
 from nerv_jax import __version__
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.model import Model
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.serve.onnx import arithmetic, control, indexing, layout
 from nerv_jax.serve.onnx.cells import use_operators
 from nerv_jax.serve.onnx.graph import Graph, NoForm, Tensor

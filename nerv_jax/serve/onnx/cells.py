@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.kernels.borders import select
 from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional
+from nerv_jax.ops.borders import select
 from nerv_jax.serve.onnx.graph import operator
 from nerv_jax.serve.outline import Outline, cycle_members
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from nerv_jax.kernels.compiler.step import cut
+from nerv_jax.compiler.step import cut
 from nerv_jax.serve.onnx.graph import OPERATOR, Graph, Rule, Tensor
 
 _TRUTH, _COUNT = jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct((), np.int64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError
-from nerv_jax.kernels.borders import SEQ_END, SEQ_NORM, SEQ_START
+from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 _KEYS = ("input", "seq_len", "seq_start", "seq_end")
 

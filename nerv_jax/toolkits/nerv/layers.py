@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nerv_jax.kernels.cells import row
-from nerv_jax.kernels.recurrence import clip_errors
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port
 from nerv_jax.layers.linear import Bias, Scale
 from nerv_jax.layers.losses import Loss, SquaredError
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.cells import row
+from nerv_jax.ops.recurrence import clip_errors
 
 _LOG_FLOOR = math.log(1.1754944e-38)
 

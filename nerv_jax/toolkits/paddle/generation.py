@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.decode.beam import beam_search
 from nerv_jax.decode.choice import Search
 from nerv_jax.decode.generation import tasks
 from nerv_jax.decode.stepwise import Stepwise
 from nerv_jax.errors import DataError, UsageError, check_count, check_kind, listing, nearest
 from nerv_jax.graph.model import Model
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.toolkits.paddle.builder.network import input_names
 from nerv_jax.toolkits.paddle.builder.survey import Survey
 from nerv_jax.toolkits.paddle.formats import models

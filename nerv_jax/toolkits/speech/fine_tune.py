@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.config import overrides
 from nerv_jax.config.classes import OptimizationConfig, TrainerConfig
 from nerv_jax.config.recipe import trainer_options
@@ -33,7 +34,6 @@ from nerv_jax.graph.connections import OUTPUT
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers import Dropout
 from nerv_jax.optim.kaldi_rule import kaldi, own_settings
 from nerv_jax.params.ids import match_ids

@@ -13,7 +13,7 @@ from nerv_jax.compose.block_array import BlockArray
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.softmax import cross_entropy
+from nerv_jax.ops.softmax import cross_entropy
 from nerv_jax.toolkits.speech import models
 from nerv_jax.toolkits.speech.layers.kaldi import HiddenSoftmax
 from nerv_jax.toolkits.speech.layers.tnet import BlockSoftmax, Log

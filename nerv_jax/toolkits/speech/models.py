@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from nerv_jax import layers
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import DataError, UsageError
 from nerv_jax.files.paths import PathLike, expanded, os_errors
 from nerv_jax.formats.api import load_model
 from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.graph.network import Network
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.toolkits.speech import streaming
 from nerv_jax.toolkits.speech.features import streams
 from nerv_jax.toolkits.speech.features.streams import Location, Utterance

@@ -11,13 +11,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.compose.sequential import sequential
 from nerv_jax.graph import checks
 from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.base import Layer, SequenceLayer
 from nerv_jax.layers.splice import Splice
 

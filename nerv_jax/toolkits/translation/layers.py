@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import UsageError, check_choice, check_count
-from nerv_jax.kernels.cells import row
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port, constant
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.cells import row
 
 _EPSILON = {"amun": 1e-9, "nematus": 1e-5}
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import nerv_jax as nj
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph import padding
-from nerv_jax.kernels.tuning import Tuning
 from nerv_jax.layers.losses import Loss
 
 

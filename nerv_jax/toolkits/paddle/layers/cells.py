@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import check_choice
-from nerv_jax.kernels.cells import lstm_update, row
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port
 from nerv_jax.layers.recurrent import Cell
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.cells import lstm_update, row
 from nerv_jax.toolkits.paddle.layers.frames import ACTIVATIONS
 
 

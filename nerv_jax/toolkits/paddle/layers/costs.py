@@ -11,11 +11,11 @@ import optax
 from jax import Array, lax
 
 from nerv_jax.errors import check_choice
-from nerv_jax.kernels.crf import crf_loss
 from nerv_jax.layers.base import Context, Param, Params, Port, Whole
 from nerv_jax.layers.losses import Loss
 from nerv_jax.layers.registry import register
 from nerv_jax.layers.sequence_losses import CTC, Viterbi
+from nerv_jax.ops.crf import crf_loss
 from nerv_jax.toolkits.paddle.layers.frames import ACTIVATIONS
 
 CROSS_ENTROPY = "multi-class-cross-entropy"

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import check_choice
-from nerv_jax.kernels.softmax import take_rows
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port, numbered
 from nerv_jax.layers.dropout import check_rate
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.softmax import take_rows
 
 Function = Callable[[Array], Array]
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nerv_jax.kernels.borders import Borders, zero_padding
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port, Whole
 from nerv_jax.layers.registry import register
+from nerv_jax.ops.borders import Borders, zero_padding
 from nerv_jax.toolkits.paddle.layers.sequences import ranks, spoiled
 
 if TYPE_CHECKING:

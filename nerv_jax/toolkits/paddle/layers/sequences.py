@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nerv_jax.errors import check_choice
-from nerv_jax.kernels.borders import select, zero_padding
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port, SequenceLayer, Whole
 from nerv_jax.layers.registry import register
 from nerv_jax.layers.splice import WindowLayer
+from nerv_jax.ops.borders import select, zero_padding
 
 
 @dataclass(frozen=True)

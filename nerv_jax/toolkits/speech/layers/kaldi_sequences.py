@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from nerv_jax.kernels import cells
-from nerv_jax.kernels.borders import zero_padding
 from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.recurrent import LSTM, Cell
 from nerv_jax.layers.registry import register
+from nerv_jax.ops import cells
+from nerv_jax.ops.borders import zero_padding
 from nerv_jax.toolkits.speech.layers.tnet import Component, check_equal
 
 _LEAST_BASIS_WEIGHT = 0.1
