@@ -40,8 +40,8 @@ class Loss(Layer):
 class SoftmaxCrossEntropy(Loss):
     """`-log softmax(logits[..., classes])[target]`, for ids `[...]` or dense targets.
 
-    With `samples`, training estimates the normaliser from that many classes, drawn by Zipf's law
-    (so sort classes by frequency). Without a random key the loss is always exact.
+    With `samples`, training estimates the normaliser from that many classes, half of them drawn
+    among the chunk's targets. Without a random key the loss is always exact.
     """
 
     classes: int | None = None
@@ -60,9 +60,9 @@ class SoftmaxCrossEntropy(Loss):
         if not self.samples or context.chunk_key is None:
             return softmax.cross_entropy(logits, target)[..., None]
         classes = logits.shape[-1]
-        drawn = softmax.draw_classes(context.chunk_key, self.samples, classes)
+        drawn, expected = softmax.draw_classes(context.chunk_key, self.samples, classes, target)
         own = jnp.take_along_axis(logits, target[..., None], axis=-1)[..., 0]
-        loss = softmax.sampled_cross_entropy(own, logits[..., drawn], target, drawn, classes)
+        loss = softmax.sampled_cross_entropy(own, logits[..., drawn], target, drawn, expected)
         return loss[..., None]
 
     def after(
@@ -77,13 +77,13 @@ class SoftmaxCrossEntropy(Loss):
             return softmax.output_cross_entropy(
                 x, weight, bias, target, affine.transposed, context.tuning
             )[..., None]
-        drawn = softmax.draw_classes(context.chunk_key, self.samples, len(bias))
+        drawn, expected = softmax.draw_classes(context.chunk_key, self.samples, len(bias), target)
         # One gather, so that the table's gradient is built once.
         wanted = jnp.concatenate([drawn, target.reshape(-1)])
         rows = softmax.take_rows(weight if affine.transposed else weight.T, wanted)
         own = (x * rows[self.samples :].reshape(x.shape)).sum(axis=-1) + bias[target]
         others = x @ rows[: self.samples].T + row(bias[drawn], x)
-        return softmax.sampled_cross_entropy(own, others, target, drawn, len(bias))[..., None]
+        return softmax.sampled_cross_entropy(own, others, target, drawn, expected)[..., None]
 
 
 @register("SquaredError")

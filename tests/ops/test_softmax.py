@@ -50,8 +50,23 @@ def test_the_loss_as_a_loop_gives_nan_for_an_id_out_of_range(monkeypatch):
 
 def test_the_sampled_loss_tends_to_the_exact_one():
     logits, ids = jnp.asarray(normal(0, 5, 40)), jnp.array([0, 1, 7, 20, 39])
-    drawn = softmax.draw_classes(jax.random.key(0), 200_000, 40)
+    drawn, expected = softmax.draw_classes(jax.random.key(0), 200_000, 40, ids)
     estimate = softmax.sampled_cross_entropy(
-        logits[np.arange(5), ids], logits[:, drawn], ids, drawn, 40
+        logits[np.arange(5), ids], logits[:, drawn], ids, drawn, expected
     )
     np.testing.assert_allclose(estimate, softmax.cross_entropy(logits, ids), atol=0.02)
+
+
+@pytest.mark.parametrize("order", ["falling", "rising", "shuffled"])
+def test_few_samples_estimate_the_loss_however_the_classes_are_numbered(order):
+    rng, shares = np.random.default_rng(0), 1 / np.arange(1, 3001) ** 1.2
+    shares = {"falling": shares, "rising": shares[::-1], "shuffled": rng.permutation(shares)}[order]
+    logits = jnp.log(shares / shares.sum())
+    ids = jnp.asarray(rng.choice(3000, 400, p=shares / shares.sum()))
+
+    def error(key):
+        drawn, expected = softmax.draw_classes(key, 128, 3000, ids)
+        loss = softmax.sampled_cross_entropy(logits[ids], logits[drawn][None], ids, drawn, expected)
+        return abs((loss + logits[ids]).mean())
+
+    assert jax.vmap(error)(jax.random.split(jax.random.key(0), 20)).mean() < 0.15
