@@ -1,5 +1,6 @@
 """`Network`: named layers and time-delayed connections."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,20 +17,23 @@ from nerv_jax.errors import (
     FormatError,
     MissingKeyError,
     NervWarning,
+    ParamError,
     WiringError,
     check_kind,
     check_version,
     listing,
     nearest,
 )
-from nerv_jax.graph import cautions, checks, schedule
+from nerv_jax.graph import checks, schedule
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_connection, resolve
 from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
 from nerv_jax.graph.nested import as_layer
+from nerv_jax.graph.pooled_frames import check_pooled_frames
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.stacks import with_wavefronts
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.layers.base import Context, Layer, Params
+from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.registry import from_json, register, to_json
 from nerv_jax.params.placement import DEVICE
 from nerv_jax.params.repo import ParamRepo
@@ -64,7 +68,7 @@ class Network:
         self._axes = dict(axes or {})
         self._wiring = Wiring(self.layers, self._connections, self._axes)
         self._order = schedule.components(self._wiring)
-        cautions.warn_of_early_pooling(self._wiring)
+        check_pooled_frames(self._wiring)
         self._plan = functools.cache(functools.partial(schedule.plan, self._wiring, self._order))
         self._compiled = jax.jit(self._execute, static_argnums=(0, 1))
 
@@ -92,7 +96,7 @@ class Network:
         """Parameters on the device: those in `params`, and the others drawn with `key`.
 
         A parameter's values depend on `key` and its id only. A given id that the network does
-        not use is left out, with a warning.
+        not use is left out, with a warning; it is refused if one of its shape would be drawn.
         """
         check_kind("key", key, jax.Array, "a random key, such as jax.random.key(0)")
         given = params if isinstance(params, ParamRepo) else ParamRepo(params or {})
@@ -102,6 +106,9 @@ class Network:
             hint = nearest(unused[0], lacking) if lacking else ""
             if len(unused) == len(given):
                 raise MissingKeyError(f"The network has none of {listing(unused)}.{hint}")
+            _check_not_renamed(
+                {id: given[id].shape for id in unused}, {id: specs[id].shape for id in lacking}
+            )
             message = f"The network does not use {listing(unused)}, which it leaves out.{hint}"
             warnings.warn(message, NervWarning, stacklevel=2)
             given = given.remove(unused)
@@ -123,6 +130,7 @@ class Network:
         key: Array | None = None,
         *,
         outputs: Sequence[str] | None = None,
+        tuning: Tuning | None = None,
         reference: bool = False,
         precision: str = "float32",
     ) -> tuple[list[Array], Carry]:
@@ -136,10 +144,12 @@ class Network:
                 means that every frame is real. Outputs are zero on padding.
             key: turns dropout on.
             outputs: ports to return in place of `<output>`. Only what they need is run.
+            tuning: overrides the choice of kernels. Products are in float32 by default.
             reference: use the plain step-by-step interpreter.
             precision: of matrix products, "float32" or "bfloat16".
         """
-        tuning = Tuning(reference=reference, precision=precision)
+        check_kind("tuning", tuning, Tuning | None, "a Tuning, such as Tuning(reference=True)")
+        tuning = tuning or Tuning(reference=reference, precision=precision)
         plan = self.plan(outputs, tuning)
         inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
         chunk = checks.as_chunk(self._wiring, plan, inputs, flags)
@@ -177,7 +187,11 @@ class Network:
                 f"This is no description of a network ({error!r}): it needs 'layers' and "
                 "'connections'."
             ) from None
-        return cls({name: from_json(v, name) for name, v in layers.items()}, connections, axes)
+        built = {name: from_json(layer, name) for name, layer in layers.items()}
+        for name, layer in built.items():
+            if isinstance(layer, Pool):  # what was stored keeps its meaning
+                built[name] = dataclasses.replace(layer, literal=True)
+        return cls(built, connections, axes)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Network):
@@ -229,6 +243,21 @@ class Network:
     ) -> tuple[list[Array], Carry]:
         context = Context(tuning, key, key)
         return tuning.compute(lambda: execute(self._wiring, plan, params, chunk, carry, context))
+
+
+def _check_not_renamed(unused: Mapping[str, Any], lacking: Mapping[str, Any]) -> None:
+    """Both map ids to shapes. A matrix may also have been stored transposed."""
+
+    def sizes(shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sorted(size for size in shape if size != 1))
+
+    wanted = {sizes(shape): id for id, shape in reversed(list(lacking.items()))}
+    if alike := [id for id, shape in unused.items() if sizes(shape) in wanted]:
+        raise ParamError(
+            f"The network does not use {listing(alike)}, but would draw "
+            f"{wanted[sizes(unused[alike[0]])]!r} of the same size afresh. If a layer was renamed, "
+            "rename its ids with params.rename(...); if it is to be new, use params.remove(...)."
+        )
 
 
 def _check_carry(carry: Any, batch: int) -> None:

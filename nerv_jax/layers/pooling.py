@@ -1,7 +1,7 @@
 """From frames to one value a sequence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -20,9 +20,12 @@ class Pool(Layer):
 
     "ends" is for `Bidirectional`: each direction's final state, which is the first half of the last
     frame and the second half of the first. Only real frames count; an empty sequence gives zeros.
+
+    A network refuses a frame at which a recurrence has only begun, unless the pool is `literal`.
     """
 
     mode: str = "mean"
+    literal: bool = field(default=False, kw_only=True, compare=False, metadata={"unsaved": True})
     finite: ClassVar[bool] = True
 
     def input_ports(self) -> Sequence[Port]:

@@ -57,7 +57,7 @@ def to_json(value: Any, where: str) -> Any:
     arguments = {
         item.name: to_json(getattr(value, item.name), where)
         for item in dataclasses.fields(value)
-        if item.init and item.name not in ("ids", "init_scale")
+        if item.init and item.name not in ("ids", "init_scale") and not item.metadata.get("unsaved")
         # An argument that came after a release is left out at its default, so files stay alike.
         if not (item.metadata.get("later") and getattr(value, item.name) == item.default)
     }

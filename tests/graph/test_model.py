@@ -22,7 +22,9 @@ SEQUENCES = [normal(n, n, 2) for n in (5, 0, 11, 1, 3)]
 )
 def test_a_prediction_depends_on_its_own_sequence_alone(mode, pool):
     rnn = layers.Bidirectional(layers.RNN(2, 3))
-    network = nj.sequential(rnn=rnn, pool=layers.Pool(mode), loss=layers.SquaredError())
+    network = nj.sequential(
+        rnn=rnn, pool=layers.Pool(mode, literal=True), loss=layers.SquaredError()
+    )
     model = nj.Model(network, random_params(network))
     unpadded = nj.sequential(rnn=rnn)
     expected = [

@@ -99,10 +99,10 @@ def test_initial_weights_depend_on_the_id_alone():
 
 def test_given_parameters_that_the_network_does_not_use_are_named():
     params = random_params(LM)
-    with pytest.warns(NervWarning, match=r"not use 'out\.b'.*Did you mean 'out\.bias'"):
-        assert list(LM.init(jax.random.key(0), params.rename({"out.bias": "out.b"}))) == list(
-            params
-        )
+    with pytest.raises(nj.errors.ParamError, match=r"not use 'out\.b'.*draw 'out\.bias'"):
+        LM.init(jax.random.key(0), params.rename({"out.bias": "out.b"}))
+    with pytest.warns(NervWarning, match="not use 'spare'"):
+        assert LM.init(jax.random.key(0), params.add("spare", params["out.bias"])) == params
     with pytest.raises(MissingKeyError, match="has none of 'W'"):
         LM.init(jax.random.key(0), {"W": np.ones(2, np.float32)})
 
