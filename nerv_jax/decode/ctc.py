@@ -11,6 +11,8 @@ from nerv_jax.decode.fusion import Fusion
 from nerv_jax.errors import DataError, UsageError, check_amount, check_count
 from nerv_jax.graph.model import Model
 
+_HALF_PRECISION = 1e-2
+
 
 def ctc_decode(
     logits: Any,
@@ -24,6 +26,8 @@ def ctc_decode(
     bonus: float = 0.0,
 ) -> np.ndarray:
     """The labels `[n]` of one sequence's `logits[time, classes]`, without blanks.
+
+    Frames that are all probabilities, as from a softmax, are taken as such.
 
     Args:
         beam: how many prefixes the search keeps, each with the sum of its paths. Without it, the
@@ -54,6 +58,8 @@ def ctc_decode(
     fusion = None
     if language_model is not None:
         fusion = Fusion(language_model, vocabulary, symbols, logits.shape[1], beam, weight, bonus)
+    if (logits >= 0).all() and np.allclose(logits.sum(axis=1), 1, atol=_HALF_PRECISION):
+        logits = np.log(np.maximum(logits, np.finfo(float).tiny))
     return _search(log_softmax(logits, axis=1), blank, beam, fusion)
 
 

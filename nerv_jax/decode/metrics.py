@@ -1,6 +1,6 @@
 """Metrics over what a model decodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from rapidfuzz.distance import Levenshtein
 
 from nerv_jax.decode.generation import decoder_of, generate
 from nerv_jax.decode.labels import loss_layer, predict_labels
-from nerv_jax.errors import DataError, UsageError, check_kind
+from nerv_jax.errors import DataError, UsageError, check_kind, listing
 from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.layers.sequence_losses import CTC
 from nerv_jax.train.host_metrics import Examples, HostMetric
@@ -50,7 +50,12 @@ class SequenceMetric(HostMetric):
         (decode, search), inputs = self._decoding, examples.columns[: examples.inputs]
         references = [np.atleast_1d(ids) for ids in examples.columns[-1]]
         if decode:
-            hypotheses = list(decode(model, *inputs))
+            decoded = decode(model, *inputs)
+            if isinstance(decoded, Mapping | Set | str):
+                raise DataError(
+                    "decode must give a list of hypotheses, in the order of its inputs."
+                )
+            hypotheses = list(decoded)
         elif "end" in search:
             ports = decoder_of(model.network, search.get("output")).sources
             hypotheses = generate(model, *(examples.columns[end.port] for end in ports), **search)
@@ -73,7 +78,7 @@ class ErrorRate(SequenceMetric):
 
     It counts tokens; or words, if `text` is a function from ids to their text, such as
     `vocabulary.decode`. The other arguments are as for `SequenceMetric`. Call it to compare lists
-    of your own, of ids or of strings, which are split into words.
+    of your own, or dicts by utterance: of ids, or of strings, which are split into words.
 
     >>> ErrorRate()(["the cat sat"], ["the black cat sits"])
     0.5
@@ -91,15 +96,36 @@ class ErrorRate(SequenceMetric):
         super().__init__(self, decode, **search)
         self._text = text
 
-    def __call__(self, hypotheses: Sequence[Any], references: Sequence[Any]) -> float:
+    def __call__(
+        self,
+        hypotheses: Sequence[Any] | Mapping[Any, Any],
+        references: Sequence[Any] | Mapping[Any, Any],
+    ) -> float:
         """The rate; with references that are all empty, the number of errors."""
-        if isinstance(references, str) or len(hypotheses) != len(references):
-            raise DataError("An error rate takes two lists, with a reference for each hypothesis.")
-        wanted = list(map(self._tokens, references))
-        errors = sum(map(Levenshtein.distance, map(self._tokens, hypotheses), wanted))
+        if isinstance(hypotheses, Mapping) and isinstance(references, Mapping):
+            if alone := sorted(map(str, hypotheses.keys() ^ references.keys())):
+                raise DataError(
+                    f"Only one of hypotheses and references has {listing(alone)}. Give both the "
+                    'same keys, with "" where nothing was recognised.'
+                )
+            hypotheses, references = [hypotheses[k] for k in references], [*references.values()]
+        are_lists = not any(isinstance(x, Mapping | Set | str) for x in (hypotheses, references))
+        if not are_lists or len(hypotheses) != len(references):
+            raise DataError(
+                "An error rate takes two lists or two dicts, with a reference for each hypothesis."
+            )
+        found, wanted = (list(map(self._tokens, side)) for side in (hypotheses, references))
+        if len({isinstance(tokens[0], str) for tokens in (*found, *wanted) if tokens}) > 1:
+            raise DataError(
+                "Ids cannot be compared with words. Give ErrorRate(vocabulary.decode), or another "
+                "function from ids to text."
+            )
+        errors = sum(map(Levenshtein.distance, found, wanted))
         return errors / max(sum(map(len, wanted)), 1)
 
     def _tokens(self, sequence: Any) -> list[Any]:
+        if isinstance(sequence, bytes):
+            sequence = sequence.decode(errors="surrogateescape")
         if self._text and not isinstance(sequence, str):
             sequence = self._text(sequence)
         return sequence.split() if isinstance(sequence, str) else np.ravel(sequence).tolist()

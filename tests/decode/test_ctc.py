@@ -80,3 +80,10 @@ def test_refusals(language):
         nj.ctc_decode(np.zeros((3, 2)), language_model=model, vocabulary=vocabulary)
     with pytest.raises(UsageError, match="2 classes and 5 symbols"):
         nj.ctc_decode(np.zeros((3, 2)), beam=2, language_model=model, vocabulary=vocabulary)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_probabilities_decode_as_their_logits_do(dtype):
+    logits = np.log([[0.9, 0.05, 0.05]] * 6 + [[0.01, 0.01, 0.98]])
+    expected = nj.ctc_decode(logits, beam=8).tolist()
+    assert nj.ctc_decode(np.exp(logits).astype(dtype), beam=8).tolist() == expected == [2]

@@ -65,3 +65,22 @@ def test_an_encoder_decoder_is_judged_by_its_search():
     }
     with pytest.raises(UsageError, match="shown the right answers"):
         measure(model.network, data, model.params, errors=nj.ErrorRate())
+
+
+def test_transcripts_by_utterance_are_matched_by_key():
+    assert nj.ErrorRate()({"b": "x", "a": b"p q r"}, {"a": "p q r", "b": "y"}) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("hypotheses", "references", "message"),
+    [
+        ({"a": "x"}, {"b": "x"}, "has 'a'.*'b'"),
+        ({"a": "x"}, ["a"], "two lists or two dicts"),
+        ({"x", "y"}, ["x", "y"], "two lists or two dicts"),
+        ("xy", ["x", "y"], "two lists or two dicts"),
+        ([[1, 2]], ["x y"], "Ids cannot be compared with words"),
+    ],
+)
+def test_transcripts_that_cannot_be_paired_are_refused(hypotheses, references, message):
+    with pytest.raises(nj.errors.DataError, match=message):
+        nj.ErrorRate()(hypotheses, references)
