@@ -34,8 +34,8 @@ class Batch:
     targets: tuple[Any, ...]
     flags: Any
     present: Any
-    # How `batch_sequences` laid the target out, where a network may want it otherwise: "guessed"
-    # (to be a label a frame) or "free". It is no part of the pytree.
+    # How `batch_sequences` laid the target out: as its `labels`, or "guessed" for numbers that were
+    # taken for one a frame and may be a vector a sequence. It is no part of the pytree.
     layout: ClassVar[str | None] = None
 
     def __init__(self, inputs: Any, targets: Any = (), flags: Any = None, present: Any = None):

@@ -19,6 +19,7 @@ from nerv_jax.files.text import read_lines
 
 _VERSION = 1
 _BLOCK_TOKENS = 1 << 18
+_FEW_UNKNOWNS = 5  # so many say nothing of a vocabulary, even in a text of one line
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,22 @@ class Corpus:
     def size(self) -> int:
         """The number of tokens that a model predicts, line ends included."""
         return len(self.tokens) - 1
+
+
+def is_mostly_unknown(unknown: int, tokens: int) -> bool:
+    """Whether a perplexity would mainly tell how well `<unk>` is predicted."""
+    return unknown > max(tokens / 2, _FEW_UNKNOWNS)
+
+
+def check_known(corpus: Corpus, name: PathLike) -> None:
+    """Refuse a text that its vocabulary does not fit."""
+    tokens = corpus.size - (len(corpus.offsets) - 1)
+    if is_mostly_unknown(corpus.unknown, tokens):
+        raise DataError(
+            f"{name}: {corpus.unknown:,} of its {tokens:,} tokens are not in the vocabulary, so a "
+            "perplexity would be that of <unk>. Check that both agree in language, case and unit, "
+            "and that max_words and min_count keep enough. For SentencePiece, give the .model file."
+        )
 
 
 def _with_text(corpus: Corpus, path: PathLike) -> Corpus:

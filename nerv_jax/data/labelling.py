@@ -9,7 +9,6 @@ from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError
 from nerv_jax.graph import padding
 from nerv_jax.graph.wiring import Wiring
-from nerv_jax.ops.borders import UNLABELLED
 
 Column = list[np.ndarray]
 
@@ -59,28 +58,38 @@ def without_ignored(columns: list[Any], ignore: int) -> list[Any]:
     return [[own[n] for n in kept] if isinstance(own, list) else own[kept] for own in columns]
 
 
-def as_taken(batch: Batch, wiring: Wiring) -> Batch:
-    """`batch`, with a target that `batch_sequences` laid out turned as its port takes it."""
+def as_taken(batch: Batch, wiring: Wiring, *, is_pooled: bool = False) -> Batch:
+    """`batch`, with a target that `batch_sequences` laid out turned as its port takes it.
+
+    A target that no port takes goes to a function, of outputs that may be pooled.
+    """
     port = len(batch.inputs) + len(batch.targets) - 1
-    if batch.layout is None or port >= len(wiring.inputs):
+    has_port, flags = port < len(wiring.inputs), batch.flags
+    if batch.layout == "guessed" and (
+        wiring.axis(wiring.inputs[port]) is None if has_port else is_pooled
+    ):
+        vectors = batch.targets[-1][: batch.lengths.max()].T
+        return Batch(batch.inputs, vectors, flags, batch.present).with_layout("sequence")
+    if batch.layout != "free" or not has_port:
         return batch
     end, target = wiring.inputs[port], batch.targets[-1]
-    axis, flags = wiring.axis(end), batch.flags
-    if batch.layout == "guessed" and axis is None and could_be_per_sequence(batch):
-        return Batch(batch.inputs, target[: batch.lengths.max()].T, flags, batch.present)
-    if batch.layout == "free" and axis not in (None, *map(wiring.axis, wiring.inputs[:port])):
+    if wiring.axis(end) not in (None, *map(wiring.axis, wiring.inputs[:port])):
         flags = flags if isinstance(flags, Mapping) else {str(wiring.inputs[0]): flags}
         own = padding.sequence_flags((target >= 0).sum(axis=1), target.shape[1], len(target))
         return Batch(batch.inputs, np.maximum(target.T, 0), {**flags, str(end): own}, batch.present)
     return batch
 
 
-def could_be_per_sequence(batch: Batch) -> bool:
-    """Whether a target that was taken for a number a frame may be a vector a sequence."""
-    if batch.layout != "guessed" or batch.targets[-1].ndim != 2:
+def could_be_vectors(targets: Column, ignore: int | None) -> bool:
+    """Whether targets that were taken for a number a frame may be a vector a sequence."""
+    if targets[0].ndim != 1 or len(set(map(len, targets))) > 1:
         return False
-    is_even = len(set(batch.lengths[batch.present].tolist())) == 1
-    return is_even and not (batch.main_flags & UNLABELLED).any()
+    return ignore is None or not any(ignore in own for own in targets)
+
+
+def is_per_frame(batch: Batch) -> bool | None:
+    """Whether the targets have a time axis; None where only their shapes can tell."""
+    return None if batch.layout is None else batch.layout in ("frame", "guessed")
 
 
 def _beside(inputs: Sequence[Column], lengths: list[int]) -> Column | None:

@@ -38,7 +38,7 @@ def batch_sequences(
         labels: what a target is. "frame": `[time]` or `[time, dim]`, a label a frame (of any one
             input). "sequence": a number or a vector. "free": ids of any length, as for CTC, which
             are batched as `[batch, longest]` with -1 for padding. The first two are told apart
-            by shape if this is left out, and where both fit, by the network's loss layer.
+            by shape if this is left out, and where both fit, by whether the network pools.
         shuffle: give each epoch its own batches and order.
         ports: the size of the tuples. Needed only if all their arrays are of one shape, since a
             tuple is then read as the frames of one sequence.
@@ -61,7 +61,8 @@ def batch_sequences(
         kind = labels or labelling.guess(framed, targets)
         check_choice("labels", kind, ("frame", "sequence", "free"))
         columns.append(labelling.column(framed, targets, kind, ignore))
-        layout = "free" if kind == "free" else "guessed" if kind == "frame" and not labels else None
+        is_open = kind == "frame" and not labels and labelling.could_be_vectors(columns[-1], ignore)
+        layout = "guessed" if is_open else kind
         if kind == "sequence" and ignore is not None:
             columns = labelling.without_ignored(columns, ignore)
     elif ignore is not None:

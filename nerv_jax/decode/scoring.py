@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from nerv_jax.data.corpus import Corpus
+from nerv_jax.data.corpus import Corpus, check_known
 from nerv_jax.data.packing import Packed
 from nerv_jax.data.vocabulary import Vocabulary, lines_of
 from nerv_jax.decode.language import logit_port
@@ -34,6 +34,7 @@ def evaluate_text(
     if not isinstance(corpus, Corpus):
         raise UsageError("evaluate_text takes a Corpus: Corpus.read(path, vocabulary).")
     _loss_port(model)
+    check_known(corpus, "The text")
     if independent is None:
         independent = bool(model.metadata.get(INDEPENDENT))
     data = evaluation_batches(corpus, independent, batch_size or 0)

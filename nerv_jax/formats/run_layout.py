@@ -3,6 +3,7 @@
 MARKER = "run.json"
 LOCK = ".lock"
 CONFIG = "config.toml"
+EARLIER_CONFIG = "config-until-step-{}.toml"
 TUNING = "tuning.json"
 METRICS = "metrics.jsonl"
 CURVES = "curves.png"

@@ -59,8 +59,13 @@ class Devices:
             for x, end in zip(chunk.inputs, wiring.inputs, strict=True)
         ]
         flags = {axis: divided(marks, True) for axis, marks in chunk.flags.items()}
-        targets = tuple(divided(y, y.shape[lead : lead + 2] in frames) for y in data.targets)
-        return CheckedBatch(Chunk(inputs, flags, divided(chunk.present, False)), targets)
+        may_be_framed = data.layout.per_frame is not False
+        targets = tuple(
+            divided(y, may_be_framed and y.shape[lead : lead + 2] in frames) for y in data.targets
+        )
+        return CheckedBatch(
+            Chunk(inputs, flags, divided(chunk.present, False)), targets, data.layout
+        )
 
     def sent(self, data: CheckedBatch) -> CheckedBatch:
         """What `spread` gave, copied to the device once for many calls."""

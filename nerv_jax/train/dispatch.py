@@ -113,7 +113,7 @@ class Stacker:
 
 
 def _form(batch: CheckedBatch) -> list[Any]:
-    return [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch)]
+    return [batch.layout, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))]
 
 
 def _capacity(batch: CheckedBatch) -> int:

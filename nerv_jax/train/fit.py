@@ -13,6 +13,8 @@ from nerv_jax.errors import NervWarning, UsageError, check_count
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
+from nerv_jax.params.repo import ParamRepo
+from nerv_jax.train.infinities import infinite_ids
 from nerv_jax.train.monitor import Monitor
 from nerv_jax.train.state import History, Report, TrainState
 
@@ -28,15 +30,15 @@ class Training:
     """What `fit` needs of a trainer and its data.
 
     Attributes:
-        epoch: trains for one epoch, and validates if `validates`.
+        epoch: trains for one epoch, and validates if there is a `valid_loss`.
+        valid_loss: of any parameters, on the validation data.
         fresh_carry: a carry of any batch size, which shows the structure of a stored one.
         anyone: whether any process has a wish, so that all act on it at the same step.
     """
 
     network: Network
-    frozen: frozenset[str]
     epoch: Callable[[TrainState, Watcher | None], tuple[TrainState, Report]]
-    validates: bool
+    valid_loss: Callable[[ParamRepo], float] | None
     model: Callable[[TrainState], Model]
     fresh_carry: Callable[[], Carry]
     anyone: Callable[[bool], bool]
@@ -70,31 +72,34 @@ def fit(
     checkpoint_minutes: float = 0.0,
 ) -> tuple[TrainState, History]:
     """See `Trainer.fit`."""
-    if stopping.patience and not training.validates:
+    if stopping.patience and not training.valid_loss:
         raise UsageError("Early stopping (patience) needs validation data.")
-    if stopping.monitor != Monitor() and not training.validates:
+    if stopping.monitor != Monitor() and not training.valid_loss:
         raise UsageError("monitor is a figure of validation, so it needs validation data.")
     if folder:
         folder.monitor = stopping.monitor
     if folder and folder.has_checkpoint:
-        state = folder.restore(state, training.network, training.fresh_carry())
-        if not training.validates and folder.best_cost is not None:
-            raise UsageError(
-                f"Cannot resume {folder.path} without validation data, by which it chooses its "
-                "best epoch. Give the same again (--valid)."
+        state = folder.restore(state, training.network, training.fresh_carry(), training.valid_loss)
+        if stopping.is_done(state.history):
+            warnings.warn(
+                f"Training already ended after {state.epoch} epochs, so {folder.path} stays as it "
+                "is. To go on, raise epochs (it is the total) or patience.",
+                NervWarning,
+                stacklevel=3,
             )
-    if stopping.is_done(state.history):
-        warnings.warn(
-            f"Training already ended after {state.epoch} epochs. To go on, raise epochs (it is "
-            "the total) or patience.",
-            NervWarning,
-            stacklevel=3,
+    elif stopping.is_done(state.history):
+        raise UsageError(
+            f"This state's training already ended after {state.epoch} epochs, so fit would make no "
+            "step. To go on, raise epochs (it is the total) or patience. On new data, start from "
+            "trainer.init(key, state.params)."
         )
     with ExitStack() as stack:
         saver = None
         if folder:
             signals = stack.enter_context(_caught_signals())
-            saver = _Saver(training, folder, 60 * checkpoint_minutes, signals)
+            saver = _Saver(
+                training, folder, 60 * checkpoint_minutes, signals, infinite_ids(state.params)
+            )
         while not stopping.is_done(state.history):
             state, report = training.epoch(state, saver.in_epoch if saver else None)
             if saver:
@@ -102,7 +107,7 @@ def fit(
             if stopping.callback and _is_true(stopping.callback(state, report)):
                 break
         if folder and saver:
-            folder.take_over(state.history)
+            folder.finish(state.history)
             saver.stop_if_asked()
     return state, state.history
 
@@ -114,9 +119,14 @@ def _is_true(answer: object) -> bool:
 
 class _Saver:
     def __init__(
-        self, training: Training, folder: "RunFolder", seconds: float, signals: list[int]
+        self,
+        training: Training,
+        folder: "RunFolder",
+        seconds: float,
+        signals: list[int],
+        infinite: frozenset[str],
     ) -> None:
-        self._training, self._folder = training, folder
+        self._training, self._folder, self._infinite = training, folder, infinite
         self._seconds, self._signals = seconds, signals
         self._saved_at = time.monotonic()
 
@@ -133,7 +143,7 @@ class _Saver:
             self._stop()
 
     def save(self, state: TrainState) -> None:
-        self._folder.save(state, self._training.model(state), self._training.frozen)
+        self._folder.save(state, self._training.model(state), self._infinite)
         self._saved_at = time.monotonic()
 
     def _stop(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.data.batch import Batch, as_batch
-from nerv_jax.data.labelling import as_taken
+from nerv_jax.data.labelling import as_taken, is_per_frame
 from nerv_jax.errors import DataError
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.wiring import Wiring
@@ -72,7 +72,7 @@ def _unpadded(batch: Batch, wiring: Wiring) -> list[list[np.ndarray]]:
 def _flags_of(batch: Batch, wiring: Wiring, port: int, array: np.ndarray) -> Any:
     """The flags of an array, or None if it has one value a sequence."""
     if port >= len(wiring.inputs):
-        is_framed = batch.layout != "free" and array.shape[:2] == batch.main_flags.shape
+        is_framed = is_per_frame(batch) is not False and array.shape[:2] == batch.main_flags.shape
         return batch.main_flags if is_framed else None
     end = wiring.inputs[port]
     if (axis := wiring.axis(end)) is None or not isinstance(batch.flags, Mapping):

@@ -2,17 +2,18 @@
 
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data import labelling
 from nerv_jax.data.batch import Batch
-from nerv_jax.errors import DataError, NervWarning, UsageError
+from nerv_jax.errors import DataError, UsageError
 from nerv_jax.graph import checks
 from nerv_jax.graph.connections import OUTPUT
 from nerv_jax.graph.execution import Carry, Chunk, execute
@@ -25,9 +26,17 @@ from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.losses import Loss, Penalty
 from nerv_jax.ops.borders import SEQ_NORM, UNLABELLED, zero_padding
 from nerv_jax.params.repo import ParamRepo
+from nerv_jax.train.measures import Axes, Measure, summed
 
-Measure = Callable[..., Array]
 LOSS = "loss"
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class TargetLayout:
+    """Whether the targets have a time axis, where the maker of a batch has said so."""
+
+    per_frame: bool | None = None
 
 
 class CheckedBatch(NamedTuple):
@@ -35,6 +44,7 @@ class CheckedBatch(NamedTuple):
 
     chunk: Chunk
     targets: tuple[Any, ...]
+    layout: TargetLayout = TargetLayout()
 
 
 # Name to a sum, and the number of frames or sequences in it.
@@ -70,7 +80,8 @@ class Objective:
         self.names = [LOSS, *metrics]
         self._default_plan = self.plan(Tuning())
         self._whole = checks.whole_sequence_layers(self.wiring, self._default_plan)
-        self._warned: set[str] = set()
+        feeds = network.plan(self._shown).outputs
+        self._is_pooled = bool(feeds) and not any(self.wiring.axis(feed.source) for feed in feeds)
 
     def plan(self, tuning: Tuning) -> Schedule:
         return self.network.plan(self._ports, tuning)
@@ -78,8 +89,7 @@ class Objective:
     def prepare(self, batch: Batch) -> CheckedBatch:
         """Check a batch on the host, where an error can still say which value is at fault."""
         ports = len(self.wiring.inputs)
-        batch = labelling.as_taken(batch, self.wiring)
-        self._warn_of_guess(batch)
+        batch = labelling.as_taken(batch, self.wiring, is_pooled=self._is_pooled)
         arrays = (*batch.inputs, *batch.targets)
         if len(arrays) > ports and batch.targets and not self._measures:
             raise DataError(
@@ -89,7 +99,9 @@ class Objective:
         taken = arrays[: max(ports, len(batch.inputs))]
         chunk = checks.as_chunk(self.wiring, self._default_plan, taken, batch.flags, batch.present)
         checks.check_whole(self._whole, chunk.flags, continues=True)
-        return CheckedBatch(chunk, batch.targets if self._measures else ())
+        if not self._measures:
+            return CheckedBatch(chunk, ())
+        return CheckedBatch(chunk, batch.targets, TargetLayout(labelling.is_per_frame(batch)))
 
     def __call__(
         self,
@@ -115,40 +127,14 @@ class Objective:
         for name, measure in self._measures.items():
             if name in self._with_params:
                 measure = functools.partial(measure, params=ParamRepo(params))
-            mask = _counted(data.chunk, axes[self._shown[0]])
-            shown = [values[port] for port in self._shown]
-            result = _measured(name, measure, shown, data, mask)
-            if result.ndim == 0:
-                self._warn_of_scalar(name)
-            sums[name] = _summed(name, result, shown, data, mask)
+            main = axes[self._shown[0]]
+            mask, present = _counted(data.chunk, main), data.chunk.present
+            leading = {main: "tb", None: "b"}
+            shown = [(values[port], leading.get(axes[port], ".b")) for port in self._shown]
+            targets = [(y, _possible_axes(y, mask, data.layout)) for y in data.targets]
+            sums[name] = summed(name, measure, shown, targets, mask, present)
         penalties = (values[port].sum() for port in self._penalties)
         return sum(penalties, sums[LOSS][0]), (sums, carry)
-
-    def _warn_of_guess(self, batch: Batch) -> None:
-        if not self._shown or batch.layout != "guessed" or "" in self._warned:
-            return
-        shown = self.network.plan(self._shown).outputs
-        is_pooled = not any(self.wiring.axis(feed.source) for feed in shown)
-        if is_pooled and labelling.could_be_per_sequence(batch):
-            self._warned.add("")
-            warnings.warn(
-                "The targets are as long as their sequences, so your function gets them as "
-                "[time, batch], but the outputs are pooled. For [batch, n], give batch_sequences "
-                "labels='sequence'; labels='frame' keeps them so.",
-                NervWarning,
-                stacklevel=2,
-            )
-
-    def _warn_of_scalar(self, name: str) -> None:
-        if name not in self._warned:
-            self._warned.add(name)
-            warnings.warn(
-                f"The function for {name!r} returns one number, which is taken as the sum over "
-                "the real frames. If it is a mean, it comes out too small. Return a value a frame "
-                "or a value a sequence instead.",
-                NervWarning,
-                stacklevel=2,
-            )
 
 
 def _loss_signs(network: Network, makers: Mapping[str, Layer | None]) -> dict[str, float]:
@@ -200,45 +186,10 @@ def _wants_params(function: Measure) -> bool:
     )
 
 
-def _measured(
-    name: str, measure: Measure, outputs: list[Array], data: CheckedBatch, mask: Array
-) -> Array:
-    targets = [_without_nan_padding(target, mask) for target in data.targets]
-    try:
-        return jnp.asarray(measure(_bare(outputs), _bare(targets), mask), float)
-    except (TypeError, ValueError, IndexError) as error:
-        raise DataError(
-            f"The function for {name!r} failed on outputs {_shapes(outputs)}, targets "
-            f"{_shapes(targets)} and mask {list(mask.shape)}: {error}"
-        ) from error
-
-
-def _summed(
-    name: str, result: Array, outputs: list[Array], data: CheckedBatch, mask: Array
-) -> tuple[Array, Array]:
-    if result.ndim == 0:
-        return result, mask.sum()
-    # Any other last axis comes from broadcasting, as of outputs [batch, 1] with targets [batch].
-    endings = [(), (1,), *(output.shape[-1:] for output in outputs)]
-    for counted in (mask, data.chunk.present):
-        if any(result.shape == counted.shape + ending for ending in endings):
-            return zero_padding(counted, result).sum(), counted.sum()
-    raise DataError(
-        f"The function for {name!r} returned shape {list(result.shape)}. Return the mask's shape "
-        f"{list(mask.shape)}, one value a sequence, or their masked sum. The outputs are "
-        f"{_shapes(outputs)} and the targets {_shapes(list(data.targets))}."
-    )
-
-
-def _without_nan_padding(target: Array, mask: Array) -> Array:
-    if target.shape[: mask.ndim] != mask.shape or not jnp.issubdtype(target.dtype, jnp.floating):
-        return target
-    return jnp.where(jnp.isfinite(target), target, zero_padding(mask, target))
-
-
-def _bare(arrays: list[Array]) -> Any:
-    return arrays[0] if len(arrays) == 1 else tuple(arrays)
-
-
-def _shapes(arrays: list[Array]) -> str:
-    return ", ".join(str(list(array.shape)) for array in arrays) or "(none)"
+def _possible_axes(target: Array, mask: Array, layout: TargetLayout) -> list[Axes]:
+    found, slots = [], mask.shape[-1:]
+    if layout.per_frame is not False and target.shape[1:2] == slots:
+        found.append("tb" if target.shape[:2] == mask.shape else ".b")
+    if not layout.per_frame and target.shape[:1] == slots:
+        found.append("b")
+    return found or [""]

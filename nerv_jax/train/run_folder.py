@@ -1,5 +1,6 @@
 """Writing a run folder: one writer at a time, checkpoints in the background."""
 
+import dataclasses
 import json
 import math
 import tempfile
@@ -22,9 +23,13 @@ from nerv_jax.formats.run_folder import VERSION, check_version, saved
 from nerv_jax.graph.execution import Carry
 from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
+from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train import curves, snapshot
 from nerv_jax.train.monitor import Monitor
 from nerv_jax.train.state import History, TrainState
+
+# Another device or batch size rounds a loss otherwise, by less than this.
+_SAME_LOSS = 1e-4
 
 
 class RunFolder:
@@ -41,6 +46,7 @@ class RunFolder:
         self.best_cost: float | None = None
         # The model that the best checkpoint holds, where only a part of it trains.
         self.whole: Callable[[Model], Model] | None = None
+        self.changes_settings = False
         self.is_taken_over = False
         self._writer, self._tensorboard = writer, tensorboard
         self._pending: Future[None] | None = None
@@ -52,8 +58,8 @@ class RunFolder:
         return saved(self.path, layout.LAST) is not None
 
     def keep(self, name: str, content: bytes) -> None:
-        """Write a file that describes the run. An older one stays until the first `save`."""
-        if self.writes and not (self.path / name).exists():
+        """Write a file that describes the run. A resumed run does so at its first `save`."""
+        if self.writes and not self.has_checkpoint and not (self.path / name).exists():
             self.provisional.append(self.path / name)
             atomic.write_bytes(self.path / name, content, overwrite=False)
         else:
@@ -76,23 +82,43 @@ class RunFolder:
         yield folder
         self.provisional += [entry for entry in entries() if entry not in before]
 
-    def restore(self, like: TrainState, network: Network, carry: Carry) -> TrainState:
-        """The last checkpoint, which must be of this network and of `like`'s optimiser."""
+    def restore(
+        self,
+        like: TrainState,
+        network: Network,
+        carry: Carry,
+        valid_loss: Callable[[ParamRepo], float] | None,
+    ) -> TrainState:
+        """The last checkpoint, which must be of this network, optimiser and validation."""
         try:
             with os_errors(self.path, "read"):
                 last = orbax.open_checkpoint(atomic.standing(self.path / layout.LAST))
                 if last.structure and Network.from_dict(dict(last.structure.network)) != network:
                     raise UsageError("it holds another model.")
                 state = snapshot.restore(last.arrays.to_repo(), last.extra, like, carry)
-                if best := saved(self.path, layout.BEST):
-                    self.best_cost = self._cost_of(orbax.open_checkpoint(best).extra, state.history)
+                place = saved(self.path, layout.BEST)
+                best = orbax.open_checkpoint(place) if place else None
+                if best and best.extra.get("valid_loss") is not None:
+                    now = valid_loss(best.arrays.to_repo()) if valid_loss else None
+                    _check_validation(best.extra["valid_loss"], now)
+                    self.best_cost = self._cost_of(best.extra, state.history)
         except UsageError as error:
             raise UsageError(
                 f"Cannot resume {self.path}: {error} Use the run's own settings, or a new folder."
             ) from None
+        if self.changes_settings:
+            with os_errors(self.path, "read"):
+                earlier = layout.EARLIER_CONFIG.format(int(state.step))
+                if not (self.path / earlier).exists():  # it is written before its successor
+                    self._files = {earlier: (self.path / layout.CONFIG).read_bytes()} | self._files
         return state
 
-    def take_over(self, history: History) -> None:
+    def finish(self, history: History) -> None:
+        """End a run. If it had nothing left to train, its folder's settings stay as they were."""
+        self._files.clear()
+        self._take_over(history)
+
+    def _take_over(self, history: History) -> None:
         """Make the folder that of this run, now that nothing can refuse it any more."""
         if self.is_taken_over or not self.writes:
             return
@@ -105,21 +131,23 @@ class RunFolder:
             atomic.write_bytes(self.path / name, content, overwrite=True)
         self._write_history(history)  # a kill may have come between a checkpoint and its metrics
 
-    def save(self, state: TrainState, model: Model, frozen: frozenset[str]) -> None:
+    def save(self, state: TrainState, model: Model, infinite: frozenset[str]) -> None:
         """Copy the state to the host now, and write it while training goes on."""
         if not self.writes:
             return
         self.wait()
-        arrays, extra = snapshot.take(state, frozen)
+        arrays, extra = snapshot.take(state, infinite)
         history, ends_epoch = state.history, not state.position.batches
         cost, best = self.monitor.cost(history[-1]) if ends_epoch else None, None
         if ends_epoch and (self.best_cost is None or (cost is not None and cost <= self.best_cost)):
             self.best_cost = cost
-            best = Model(model.network, snapshot.on_host(model.params, frozen), self.model_metadata)
+            best = Model(
+                model.network, snapshot.on_host(model.params, infinite), self.model_metadata
+            )
             best = self.whole(best) if self.whole else best
         last = Model(model.network, arrays.select(list(model.params)), self.model_metadata)
 
-        self.take_over(History(history[:-1] if ends_epoch else history))
+        self._take_over(History(history[:-1] if ends_epoch else history))
 
         def write_checkpoint(name: str, held: Model, repo: Any, extra: Any) -> None:
             described = held if _can_save(held.network) else None
@@ -128,7 +156,11 @@ class RunFolder:
         def write() -> None:
             # The last checkpoint decides where a resumed run goes on, so the best comes before it.
             if best is not None:
-                notes = {"epoch": len(history), "valid_loss": history[-1].valid_loss}
+                notes: dict[str, Any] = {
+                    "epoch": len(history),
+                    "valid_loss": history[-1].valid_loss,
+                }
+                notes["monitor"] = list(dataclasses.astuple(self.monitor))
                 write_checkpoint(layout.BEST, best, best.params, notes)
             write_checkpoint(layout.LAST, last, arrays, extra)
             if ends_epoch:
@@ -143,12 +175,15 @@ class RunFolder:
         if pending:
             pending.result()
 
-    def _cost_of(self, notes: Mapping[str, Any], history: History) -> float | None:
+    def _cost_of(self, notes: Mapping[str, Any], history: History) -> float:
         """The monitored figure of the best checkpoint, which a kill may leave an epoch ahead."""
-        if self.monitor == Monitor() or notes.get("valid_loss") is None:
-            return notes.get("valid_loss")
-        is_ahead = notes["epoch"] > len(history)
-        return math.inf if is_ahead else self.monitor.cost(history[notes["epoch"] - 1])
+        epoch, own = notes["epoch"], list(dataclasses.astuple(self.monitor))
+        costs = self.monitor.costs(History(history[epoch - 1 :])) or [math.inf]
+        cost = notes["valid_loss"] if self.monitor == Monitor() else costs[0]
+        # Not every folder names its monitor, but no later epoch can have been better by it.
+        if notes.get("monitor", own) != own or min(costs[1:], default=cost) < cost:
+            raise UsageError("its best epoch was chosen by another monitor.")
+        return cost
 
     def _write_history(self, history: History) -> None:
         if history:
@@ -188,6 +223,20 @@ def open_run(path: PathLike, *, resume: bool, tensorboard: bool = False) -> Iter
                 run.keep(layout.MARKER, json.dumps({"version": VERSION}).encode())
         stack.callback(run.wait)
         yield run
+
+
+def _check_validation(recorded: float, now: float | None) -> None:
+    """The best checkpoint's own loss tells other data from the same data in other batches."""
+    if now is None:
+        raise UsageError(
+            "it chooses its best epoch by validation, and cannot go on without validation data "
+            "(--valid)."
+        )
+    if not math.isclose(recorded, now, rel_tol=_SAME_LOSS, abs_tol=_SAME_LOSS / 100):
+        raise UsageError(
+            f"its best epoch had the validation loss {recorded:.6g} and now has {now:.6g}, so the "
+            "validation data or the loss is another, and epochs cannot be compared."
+        )
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -19,16 +19,19 @@ from nerv_jax.train.state import Average, History, Position, Report, TrainState
 _VERSION = 1
 
 
-def on_host(params: ParamRepo, frozen: frozenset[str]) -> ParamRepo:
-    """A copy that later steps cannot change. What has diverged is never saved."""
+def on_host(params: ParamRepo, infinite: frozenset[str]) -> ParamRepo:
+    """A copy that later steps cannot change. What has diverged is never saved.
+
+    The ids in `infinite` held infinities from the start.
+    """
     copy = adopt({id: np.array(value) for id, value in params.items()}, params.metadata)
     for id, value in copy.items():
-        if id not in frozen and not np.isfinite(value).all():
+        if np.isnan(value).any() if id in infinite else not np.isfinite(value).all():
             raise diverged(f"The parameter {id!r} stopped being finite.")
     return copy
 
 
-def take(state: TrainState, frozen: frozenset[str]) -> tuple[ParamRepo, dict[str, Any]]:
+def take(state: TrainState, infinite: frozenset[str]) -> tuple[ParamRepo, dict[str, Any]]:
     """The parameters under their own ids, with the other arrays; and what is no array."""
     parts = _parts(state, state.carry, state.average)
     others = {
@@ -44,7 +47,7 @@ def take(state: TrainState, frozen: frozenset[str]) -> tuple[ParamRepo, dict[str
         "drawn": state.drawn,
         "optimiser": _leaf_names(state.opt_state),
     }
-    return ParamRepo.merge([on_host(state.params, frozen), adopt(others)]), extra
+    return ParamRepo.merge([on_host(state.params, infinite), adopt(others)]), extra
 
 
 def restore(

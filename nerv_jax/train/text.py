@@ -10,7 +10,7 @@ from nerv_jax.config.classes import TrainerConfig
 from nerv_jax.config.recipe import find_config
 from nerv_jax.data import vocabulary as vocabularies
 from nerv_jax.data.batch import Batches
-from nerv_jax.data.corpus import Corpus
+from nerv_jax.data.corpus import Corpus, check_known, is_mostly_unknown
 from nerv_jax.data.packing import pack_sequences
 from nerv_jax.data.stream import chunk_stream
 from nerv_jax.data.vocabulary import Subwords, Vocabulary
@@ -79,6 +79,8 @@ def train_language_model(
         folder.model_metadata = {INDEPENDENT: independent}
         versioned = config.replace(format_version=config.format_version)
         folder.keep(layout.CONFIG, versioned.to_toml().encode())
+        if folder.has_checkpoint and stored.exists():
+            folder.changes_settings = not _trains_alike(TrainerConfig.from_file(stored), versioned)
         folder.keep(vocabularies.FILE_NAME, vocabulary.to_json())
         if isinstance(vocabulary, Subwords):  # for the programs that will serve the model
             folder.keep(vocabulary.tokenizer.file_name, vocabulary.tokenizer.content)
@@ -96,6 +98,11 @@ def evaluation_batches(corpus: Corpus, independent: bool, slots: int = 0) -> Bat
     return chunk_stream(corpus.tokens, slots, steps)
 
 
+def _trains_alike(old: TrainerConfig, new: TrainerConfig) -> bool:
+    """Whether two configs differ at most in `run`, which says how long to train and how to save."""
+    return old.replace(run=None) == new.replace(run=None)
+
+
 def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vocabulary:
     text = config.text
     if text.vocabulary_file:
@@ -105,6 +112,9 @@ def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vo
         may_choose = text.learn_unknown and text.unit == "word" and not text.has("min_count")
         # The second is what a run has that began without `learn_unknown`.
         limits = [2, 1] if may_choose and vocabularies.lacks_unknowns(counts) else [text.min_count]
+        once = sum(count == 1 for count in counts.values())
+        if is_mostly_unknown(once, counts.total() - counts[vocabularies.EOS]):
+            limits.reverse()
         fitting = [
             Vocabulary(vocabularies.ranked_words(counts, text.max_words or None, limit), text.unit)
             for limit in limits
@@ -134,6 +144,8 @@ def _corpus(path: PathLike, vocabulary: Vocabulary, folder: RunFolder) -> Corpus
         corpus = Corpus.read(path, vocabulary, cache=cache)
     unknown = f"{corpus.unknown / corpus.size:.2%} unknown (read as {vocabularies.UNKNOWN})"
     _LOG.info(f"{path}: {corpus.size:,} tokens, {unknown}")
+    if not folder.has_checkpoint:  # a run goes on with the vocabulary that it has
+        check_known(corpus, path)
     return corpus
 
 

@@ -15,7 +15,14 @@ from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data.batch import Batch, Batches, as_batch
-from nerv_jax.errors import UsageError, check_choice, check_count, check_kind, listing
+from nerv_jax.errors import (
+    DivergedError,
+    UsageError,
+    check_choice,
+    check_count,
+    check_kind,
+    listing,
+)
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.run_layout import TUNING
 from nerv_jax.graph import checks
@@ -30,8 +37,10 @@ from nerv_jax.train.devices import Devices
 from nerv_jax.train.dispatch import Tally, diverged
 from nerv_jax.train.fit import Stopping, Training, Watcher, fit
 from nerv_jax.train.host_metrics import HostMetric, measured
+from nerv_jax.train.infinities import check_not_diverged, infinite_ids
+from nerv_jax.train.measures import Measure
 from nerv_jax.train.monitor import Monitor
-from nerv_jax.train.objective import LOSS, CheckedBatch, Measure, Objective, Sums
+from nerv_jax.train.objective import LOSS, CheckedBatch, Objective, Sums
 from nerv_jax.train.passes import Pass, batch_mark, fitted_carry, only_carry
 from nerv_jax.train.state import Average, Evaluation, History, Position, Report, TrainState
 from nerv_jax.train.step_calls import OnStep, StepCalls
@@ -49,8 +58,8 @@ class Trainer:
 
     Args:
         optimizer: one of `nj.optim`, or any Optax optimiser.
-        loss: `(outputs, targets, mask)` to a value a frame `[time, batch]`, a value a sequence
-            `[batch]`, or, with a warning, their masked sum. By default the outputs are the loss.
+        loss: `(outputs, targets, mask)` to a value a frame `[time, batch]` or a value a sequence
+            `[batch]`. By default the outputs are the loss.
             A function with a fourth argument named `params` also gets the `ParamRepo`.
         metrics: name to a function of the same form, reported as its mean; or to an `ErrorRate`
             or a `SequenceMetric`, which only evaluation reports.
@@ -175,13 +184,10 @@ class Trainer:
 
     def evaluate(self, params: Mapping[str, Array], data: Iterable[Batch]) -> Evaluation:
         """The loss and metrics over every real frame of `data`, in float32, without dropout."""
-        fixed = self._checked(params)
-        if self._devices.everywhere:
-            fixed = self._devices.private_copy(fixed)
+        fixed = self._placed(params)
         if self._host_metrics and not isinstance(data, Batches):  # it is gone through twice
             data = [data] if isinstance(data, Batch) else list(map(copy.deepcopy, data))
-        tally = Tally(0, (), None)
-        self._evaluation.run(only_carry(), fixed, data, tally, "evaluation")
+        tally = self._tally(fixed, data)
         metrics = tally.means()
         if self._host_metrics:
             metrics |= measured(self._host_metrics, Model(self.network, ParamRepo(fixed)), data)
@@ -259,6 +265,19 @@ class Trainer:
         update = self._tuned.at(self._tuned.name(self._devices.slots_for(batch_size), [chunk_size]))
         return describe(update, chunk_size, batch_size, self._devices.count)
 
+    def _tally(self, fixed: Mapping[str, Array], data: Iterable[Batch]) -> Tally:
+        tally = Tally(0, (), None)
+        self._evaluation.run(only_carry(), fixed, data, tally, "evaluation")
+        return tally
+
+    def _loss_on(self, data: Iterable[Batch], params: Mapping[str, Array]) -> float:
+        """As `evaluate` gives it, without the decoding that metrics may need."""
+        return self._tally(self._placed(params), data).means()[LOSS]
+
+    def _placed(self, params: Mapping[str, Array]) -> dict[str, Array]:
+        fixed = self._checked(params)
+        return self._devices.private_copy(fixed) if self._devices.everywhere else fixed
+
     def _use(self, tuned: TunedUpdate) -> None:
         self._tuned = tuned
         self._one_step = jax.jit(tuned, out_shardings=self._devices.everywhere)
@@ -297,24 +316,36 @@ class Trainer:
             if watcher:
                 watcher(functools.partial(snapshot, moving, last))
 
-        moving = self._training.run(
-            moving, fixed, train, tally, label,
-            epoch=state.epoch, position=position, after_call=after_call,
-            stretch=calls.due if calls else None,
-        )  # fmt: skip
+        try:
+            moving = self._training.run(
+                moving, fixed, train, tally, label,
+                epoch=state.epoch, position=position, after_call=after_call,
+                stretch=calls.due if calls else None,
+            )  # fmt: skip
+        except DivergedError as error:
+            if ids := infinite_ids(state.params):
+                raise DivergedError(
+                    f"{error} Or a label needs what an infinity in {listing(sorted(ids))} forbids."
+                ) from None
+            raise
         speed = tally.count / (time.perf_counter() - started)
-        return self._finish(_moved(state, moving._replace(carry=None)), tally, speed, valid)
+        moved = _moved(state, moving._replace(carry=None))
+        return self._finish(moved, state.params, tally, speed, valid)
 
     def _finish(
-        self, state: TrainState, tally: Tally, speed: float, valid: Iterable[Batch] | None
+        self,
+        state: TrainState,
+        before: ParamRepo,
+        tally: Tally,
+        speed: float,
+        valid: Iterable[Batch] | None,
     ) -> tuple[TrainState, Report]:
         rate = self._rule.learning_rate and self._rule.learning_rate(state.opt_state)
         if self._rule.end_epoch:
             opt_state, params = self._rule.end_epoch(state.opt_state, state.params)
             kept = self._update.keeping_frozen(state.params, params)
             state = dataclasses.replace(state, opt_state=opt_state, params=kept)
-        if not _all_finite([v for id, v in state.params.items() if id not in self._update.frozen]):
-            raise diverged(f"The parameters stopped being finite in epoch {state.epoch + 1}.")
+        check_not_diverged(before, state.params, f"epoch {state.epoch + 1}")
         result = None if valid is None else self.evaluate(self.model(state).params, valid)
         if result and not jnp.isfinite(result.loss):
             raise diverged(f"The validation loss is {result.loss} after epoch {state.epoch + 1}.")
@@ -361,9 +392,8 @@ def training_on(
     """A trainer and its data, as `fit` sees them."""
     return Training(
         network=trainer.network,
-        frozen=trainer._update.frozen,
         epoch=lambda state, watcher: trainer._epoch(state, train, valid, watcher),
-        validates=valid is not None,
+        valid_loss=None if valid is None else functools.partial(trainer._loss_on, valid),
         model=trainer.model,
         fresh_carry=lambda: fitted_carry(trainer._objective, None, 1),
         anyone=trainer._devices.anyone,
@@ -392,8 +422,3 @@ def _moved(state: TrainState, moving: StepState) -> TrainState:
 def _like(original: ParamRepo, params: ParamRepo) -> ParamRepo:
     """`params` with the metadata of `original`; `jit` returns that of its first call."""
     return original.map(lambda id, _: params[id])
-
-
-@jax.jit
-def _all_finite(values: list[Array]) -> Array:
-    return jnp.all(jnp.array([jnp.isfinite(value).all() for value in values]))

@@ -98,10 +98,8 @@ class Update:
         return old.map(lambda id, value: value if id in self.frozen else new[id])
 
     def shown_to_rule(self, params: ParamRepo) -> ParamRepo:
-        """Frozen infinities, such as a mask's, become 0, or they would spread through norms."""
-        return params.map(
-            lambda id, x: jnp.where(jnp.isfinite(x), x, 0) if id in self.frozen else x
-        )
+        """Infinities, such as a mask's, become 0, or they would spread through decay and norms."""
+        return params.map(lambda _, x: jnp.where(jnp.isinf(x), 0, x))
 
     def row_tables(self) -> dict[str, str]:
         """Layer name to parameter id, for the embeddings that can be updated by rows."""
@@ -145,7 +143,11 @@ class Update:
 
     def _averaged(self, average: Average, params: ParamRepo) -> Average:
         steps = average.steps + 1
-        mean = jax.tree.map(lambda old, new: old + (new - old) / steps, average.params, params)
+        mean = jax.tree.map(
+            lambda old, new: jnp.where(jnp.isinf(new), new, old + (new - old) / steps),
+            average.params,
+            params,
+        )
         return Average(self.keeping_frozen(params, mean), steps)
 
     def _ids(self, name: str, data: CheckedBatch) -> Array:

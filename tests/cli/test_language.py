@@ -168,3 +168,23 @@ def test_a_run_that_keeps_every_word_warns_and_resumes_with_them(tmp_path, setti
             options = {"config": "default", "resume": True}
             words = vocabulary_after(tmp_path, "the cat\nthe cat sat\n", *settings, **options)
         assert words == {"the", "cat", "sat"}
+
+
+def test_a_text_that_its_vocabulary_does_not_fit_is_refused(cli, run, text, tmp_path):
+    (upper := tmp_path / "upper").write_text("BIRDS SING ALOUD\n" * 20)
+    (listed := tmp_path / "list").write_text("birds\nsing\naloud\n")
+    train = "train", "--out", tmp_path / "new", "--train"
+    for command in (
+        ("eval", run, upper),
+        (*train, upper, "--set", f"vocabulary_file={listed}"),
+        (*train, upper, "--set", "min_count=21"),
+        (*train, text, "--valid", upper),
+    ):
+        assert "60 of its 60 tokens are not in the vocabulary" in cli(*command).err
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.filterwarnings("ignore::nerv_jax.errors.NervWarning")
+def test_the_default_recipe_keeps_rare_words_that_are_most_of_the_text(tmp_path):
+    words = "the quick brown fox jumps over a lazy cat"
+    assert vocabulary_after(tmp_path, words) == set(words.split())

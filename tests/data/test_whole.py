@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nerv_jax as nj
-from nerv_jax.errors import DataError, NervWarning
+from nerv_jax.errors import DataError
 from tests.support import L, assert_close, chain, normal, random_params
 
 
@@ -112,8 +112,8 @@ def test_a_horizon_as_long_as_the_window_is_one_target_a_sequence(count):
     losses = nj.Model(network, random_params(network)).predict(windows, futures)
     data = nj.batch_sequences(windows, futures, count)
     assert_close(evaluation(network, data).loss, np.mean(losses))
-    with pytest.warns(NervWarning, match="labels='sequence'"):
-        evaluation(chain(L.Pool("last")), data, loss=lambda y, targets, mask: y[:, 0])
+    own = evaluation(chain(L.Pool("last")), data, loss=lambda y, wanted, _: (y - wanted)[:, 0] ** 2)
+    assert_close(own.loss, np.mean((windows[:, -1, 0] - futures[:, 0]) ** 2))
 
 
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=12), st.integers(1, 4))

@@ -18,7 +18,7 @@ from nerv_jax.errors import (
     UsageError,
 )
 from nerv_jax.train.run_folder import open_run
-from tests.support import assert_close
+from tests.support import assert_close, contents
 
 KEY = jax.random.key(0)
 NETWORK = nj.language_model(9, 5, 1, dropout=0.2)
@@ -139,3 +139,32 @@ def test_a_network_with_a_function_still_keeps_its_parameters(tmp_path):
     trainer.fit(trainer.init(KEY), TRAIN, epochs=1, run=tmp_path)
     state, _ = trainer.fit(trainer.init(KEY), TRAIN, epochs=2, run=tmp_path, resume=True)
     assert nj.load_params(tmp_path) == state.params
+
+
+def test_a_state_that_has_had_its_epochs_is_refused(trainer, tmp_path):
+    state, _ = trainer.fit(trainer.init(KEY), TRAIN, epochs=1)
+    for options in ({}, {"run": tmp_path / "run", "resume": True}):
+        with pytest.raises(UsageError, match=r"no step.*trainer\.init\(key, state\.params\)"):
+            trainer.fit(state, UNSEEN, epochs=1, **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_resumes_only_where_its_best_epoch_can_be_compared(tmp_path):
+    network, x = nj.sequential(bias=nj.layers.Bias(1)), np.zeros((4, 2, 1))
+
+    def resume(epochs, wanted, batch_size=4, power=2, monitor="loss"):
+        trainer = nj.Trainer(
+            network, optax.sgd(0.01), loss=lambda y, t, _: abs(y - t) ** power, monitor=monitor,
+            metrics={"level": lambda y, t, _: y},
+        )  # fmt: skip
+        valid = nj.batch_sequences(x, x + wanted, batch_size)
+        options = {"epochs": epochs, "run": tmp_path, "resume": True}
+        return trainer.fit(trainer.init(KEY), nj.batch_sequences(x, x + 2), valid, **options)[0]
+
+    resume(2, 2)
+    before = contents(tmp_path)
+    for change in ({"wanted": 3}, {"power": 4}, {"monitor": "min level"}):
+        with pytest.raises(UsageError, match=r"data or the loss is another|another monitor"):
+            resume(3, **{"wanted": 2} | change)
+    assert contents(tmp_path) == before
+    assert resume(3, 2, batch_size=3).params == nj.load_params(tmp_path)

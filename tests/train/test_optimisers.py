@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +5,7 @@ import optax
 import pytest
 
 import nerv_jax as nj
-from nerv_jax.errors import NervWarning, UsageError
+from nerv_jax.errors import UsageError
 from tests.support import assert_close, normal
 
 KEY = jax.random.key(0)
@@ -118,17 +116,3 @@ def test_a_frozen_infinity_trains_like_a_very_low_number(tmp_path):
             models[-1]["out.bias"][2] == nj.load_params(tmp_path / str(low))["out.bias"][2] == low
         )
     assert_close(*[params["out.weight"] for params in models])
-
-
-def test_a_scalar_loss_is_a_sum_and_warns_once():
-    def frames(logits, labels, mask):
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-
-    def report_of(loss):
-        trainer = trainer_of(optax.sgd(0.1), loss=loss)
-        return trainer.epoch(trainer.init(KEY), BATCHES, BATCHES)[1]
-
-    with warnings.catch_warnings(record=True, action="always", category=NervWarning) as caught:
-        expected, summed = report_of(frames), report_of(lambda *given: frames(*given).sum())
-    assert ["taken as the sum" in str(one.message) for one in caught] == [True]
-    assert summed.valid_loss == pytest.approx(expected.valid_loss)

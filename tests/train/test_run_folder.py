@@ -103,3 +103,23 @@ def test_a_cache_that_is_cut_short_is_not_believed(text, tmp_path):
     os.truncate(next(tmp_path.glob("*/tokens")), 40)
     with pytest.raises(FormatError, match=r"is damaged .* Delete it"):
         nj.Corpus.read(text, vocabulary, cache=tmp_path)
+
+
+def test_the_folder_tells_which_settings_trained_which_steps(text, tmp_path):
+    def train(*settings):
+        return nj.train_language_model(text, out=tmp_path, settings=settings, resume=True)
+
+    train(*SMALL)
+    train("epochs=2")
+    before = contents(tmp_path)
+    with pytest.warns(NervWarning, match="already ended"):
+        train("learning_rate=0.5", "seed=7")
+    assert contents(tmp_path) == before
+    history = train("learning_rate=0.5", "epochs=3")
+    rates = {
+        file.name: nj.TrainerConfig.from_file(file).opt_config.learning_rate
+        for file in tmp_path.glob("*.toml")
+    }
+    first, _, last = (report.learning_rate for report in history)
+    assert rates == pytest.approx({"config-until-step-28.toml": first, "config.toml": last})
+    assert last == 0.5

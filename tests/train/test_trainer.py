@@ -6,7 +6,14 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax import layers
-from nerv_jax.errors import DataError, DivergedError, MissingKeyError, UsageError
+from nerv_jax.errors import (
+    DataError,
+    DivergedError,
+    MissingKeyError,
+    NervWarning,
+    ParamError,
+    UsageError,
+)
 from tests.support import assert_close, normal, random_params
 
 KEY = jax.random.key(0)
@@ -194,7 +201,7 @@ def test_a_stray_id_that_cannot_be_checked_gives_nan():
 def test_a_loss_that_broadcasts_by_mistake_is_refused():
     network = nj.sequential(pool=layers.Pool())
     trainer = trainer_of(network, optax.sgd(0.1), loss=lambda y, wanted, mask: (y - wanted) ** 2)
-    with pytest.raises(DataError, match=r"returned shape \[3, 3\]"):
+    with pytest.raises(DataError, match=r"returned shape \[3, 3\], which is \[batch, batch\]"):
         trainer.evaluate({}, nj.Batch(np.ones((2, 3, 1)), np.ones(3)))
 
 
@@ -230,3 +237,39 @@ def test_the_step_for_a_gpu_lowers_for_cuda():
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("bf16" in line and line.endswith("xf32>") for line in products)
     assert any("tensor<32x32xbf16>" in line for line in products)
+
+
+def test_trained_weights_are_not_dropped_for_a_layer_of_another_name():
+    trained = random_params(nj.sequential(gru=layers.GRU(2, 3), out=layers.Affine(3, 2)))
+    renamed = nj.sequential(rnn=layers.GRU(2, 3), out=layers.Affine(3, 2))
+    with pytest.raises(ParamError, match=r"does not use 'gru\..* would draw 'rnn\..*rename"):
+        renamed.init(KEY, trained)
+    with pytest.warns(NervWarning, match="does not use 'out.bias'"):
+        params = nj.sequential(gru=layers.GRU(2, 3), head=layers.Affine(3, 5)).init(KEY, trained)
+    assert_close(params.select("gru.*"), trained.select("gru.*"), 0)
+
+
+def test_forbidden_moves_stay_so_under_decay_averaging_and_resuming(tmp_path):
+    network = nj.sequential(out=layers.Affine(2, 3), crf=layers.CRF(3))
+    weight = np.zeros((5, 3), np.float32)
+    weight[:, 2] = -np.inf
+    frames = normal(0, 4, 3, 2)
+    data = nj.batch_sequences(frames, (frames[..., 0] > 0).astype(int))
+    valid = nj.batch_sequences(frames, (frames[..., 0] < 0).astype(int))
+    schedule = nj.optim.EpochSchedule(average_patience=0)
+    trainer = trainer_of(network, nj.optim.adam(0.1, weight_decay=0.1), schedule=schedule)
+    start = trainer.init(KEY, {"crf.weight": weight})
+    for epochs in (1, 4):
+        state, history = trainer.fit(start, data, valid, epochs=epochs, run=tmp_path, resume=True)
+    assert state.average and history[-1].train_loss < history[0].train_loss
+    for params in (trainer.model(state).params, nj.load_params(tmp_path)):
+        assert (params["crf.weight"][:, 2] == -np.inf).all()
+        assert np.isfinite(params["crf.weight"][:, :2]).all() and params["crf.weight"][2, 0]
+    with pytest.raises(DivergedError, match=r"infinity in 'crf\.weight' forbids"):
+        trainer.epoch(start, nj.batch_sequences(frames, np.full((4, 3), 2)))
+
+
+def test_a_last_step_that_overflows_is_divergence():
+    trainer = trainer_of(nj.sequential(b=layers.Bias(1)), optax.sgd(np.inf))
+    with pytest.raises(DivergedError, match=r"'b\.bias' stopped being finite"):
+        trainer.epoch(trainer.init(KEY), nj.Batch(np.zeros((1, 1, 1))))

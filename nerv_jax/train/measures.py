@@ -1,0 +1,183 @@
+"""A user's loss or metric: whether it gives a value a frame or a value a sequence.
+
+The shape of one result cannot tell, as time, batch and width may be equal, or 1. So the function
+is traced on sizes that differ from all others, where a mistaken axis shows.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nerv_jax.errors import DataError
+from nerv_jax.ops.borders import zero_padding
+
+Measure = Callable[..., Array]
+# What the leading axes of an array are: "t" the mask's time, "b" the batch, "." anything else.
+Axes = str
+_FAILURES = (TypeError, ValueError, IndexError)
+_LEAST_PROBE = 11
+# Operations after which one place along an axis can speak for all of them.
+_ACCUMULATING = ("scan", "while", "cum", "sort", "top_k", "conv_", "fft", "reduce_window")
+_WHOLE, _ACCUMULATED = (), ("", -1)
+
+
+def summed(
+    name: str,
+    measure: Measure,
+    outputs: Sequence[tuple[Array, Axes]],
+    targets: Sequence[tuple[Array, Sequence[Axes]]],
+    mask: Array,
+    present: Array,
+) -> tuple[Array, Array]:
+    """The sum of a function's values over real frames or sequences, and the number of those.
+
+    Each target comes with the axes that it may have.
+    """
+
+    def call(mask: Array, *arrays: Array) -> Array:
+        parts = arrays[: len(outputs)], arrays[len(outputs) :]
+        return jnp.asarray(measure(*(x[0] if len(x) == 1 else x for x in parts), mask), float)
+
+    def refusal(fault: str) -> DataError:
+        return DataError(
+            f"The function for {name!r} {fault} It got outputs {_shapes(outputs)}, targets "
+            f"{_shapes(targets)} and the mask {list(mask.shape)}; one array comes bare, and "
+            "several as a tuple."
+        )
+
+    arrays = [mask, *(x for x, _ in outputs), *(_without_nan_padding(y, mask) for y, _ in targets)]
+    try:
+        result = call(*arrays)
+    except _FAILURES as error:
+        raise refusal(f"failed: {str(error).rstrip('.')}.") from error
+    if result.ndim == 0:
+        raise refusal(
+            "returns one number, which may be a sum or a mean. Return a value a frame or a value "
+            "a sequence, without .sum() or .mean() over them; the trainer leaves padding out."
+        )
+    known = ["tb"[-mask.ndim :], *(axes for _, axes in outputs)]
+    readings = [[*known, *rest] for rest in itertools.product(*(own for _, own in targets))]
+    faults = []
+    for axes, sizes in _probes(arrays, readings, present.shape[0]):
+        shaped = [_resized(x, own, sizes) for x, own in zip(arrays, axes, strict=True)]
+        try:
+            program = jax.make_jaxpr(call)(*shaped)
+        except _FAILURES:  # it may hold an array of the real length, which a later probe keeps
+            continue
+        endings = [(), (1,), *(x.shape[-1:] for x in shaped[1 : len(known)])]
+        kinds = [(mask, shaped[0].shape), (present, (sizes["b"],))]
+        # Beside a value a frame, a target of the mask's shape is one a frame.
+        pairs = zip(axes[len(known) :], targets, strict=True)
+        is_turned = any(own != "tb" and "tb" in possible for own, (_, possible) in pairs)
+        for counted, lead in kinds[is_turned:]:
+            fits = any(program.out_avals[0].shape == lead + ending for ending in endings)
+            if fits and result.shape[: counted.ndim] == counted.shape:
+                if fault := _misreading(program.jaxpr, axes, sizes, counted.ndim < mask.ndim):
+                    raise refusal(fault)
+                return zero_padding(counted, result).sum(), counted.sum()
+        if is_turned:
+            continue
+        names = {sizes.get("t"): "time", sizes["b"]: "batch"}
+        form = ", ".join(names.get(n, str(n)) for n in program.out_avals[0].shape)
+        faults.append(
+            f"returned shape {list(result.shape)}, which is [{form}]. Return a value a frame, "
+            "[time, batch], or a value a sequence, [batch]."
+        )
+    faults.append(
+        "works only because two axes happen to have one size, or size 1. Make the shapes of "
+        "outputs and targets agree, with time first and then the batch."
+    )
+    raise refusal(faults[0])
+
+
+def _probes(
+    arrays: list[Array], readings: list[list[Axes]], batch: int
+) -> Iterator[tuple[list[Axes], dict[str, int]]]:
+    """Sizes for time and batch that nothing else has: new ones, and then the real ones."""
+    real = {"b": batch} | ({"t": len(arrays[0])} if arrays[0].ndim == 2 else {})
+    used = {n for x in arrays for n in x.shape}
+    free = (n for n in itertools.count(_LEAST_PROBE, 2) if n not in used)
+    for chosen in itertools.product(*((next(free), size) for size in real.values())):
+        for axes in readings:
+            others = {
+                size
+                for x, own in zip(arrays, axes, strict=True)
+                for size, axis in zip(x.shape, own.ljust(x.ndim, "."), strict=True)
+                if axis == "."
+            }
+            if len(set(chosen) - others - {1}) == len(chosen):
+                yield axes, dict(zip(real, chosen, strict=True))
+
+
+def _resized(array: Array, axes: Axes, sizes: dict[str, int]) -> jax.ShapeDtypeStruct:
+    lead = [sizes.get(axis, size) for axis, size in zip(axes, array.shape, strict=False)]
+    return jax.ShapeDtypeStruct((*lead, *array.shape[len(axes) :]), array.dtype)
+
+
+def _misreading(jaxpr: Any, axes: list[Axes], sizes: dict[str, int], pools: bool) -> str | None:
+    """What is wrong with the parts of its arguments that a result depends on, if anything."""
+    # For each value: the arguments that it reads, each whole or through a cut (axis, equation).
+    reads: dict[int, set[tuple[int, Any]]] = defaultdict(set)
+    for number, var in enumerate(jaxpr.invars):
+        reads[id(var)] = {(number, _WHOLE)}
+    for place, equation in enumerate(jaxpr.eqns):
+        found = set().union(*(reads[id(var)] for var in equation.invars))
+        if _accumulates(equation):
+            found = {(number, cut or _ACCUMULATED) for number, cut in found}
+        elif not any(reads[id(var)] for var in equation.invars[1:]):
+            for axis in _axes_cut(equation, sizes):
+                found = {(number, cut or (axis, place)) for number, cut in found}
+        for var in equation.outvars:
+            reads[id(var)] = found
+    result = reads[id(jaxpr.outvars[0])]
+    for number in range(1, len(axes)):
+        cuts = {cut for own, cut in result if own == number}
+        if not cuts or cuts & {_WHOLE, _ACCUMULATED}:
+            continue
+        if len(cuts) < min(sizes[axis] for axis, _ in cuts):
+            part = "frame" if min(cuts)[0] == "t" else "sequence"
+            return (
+                f"reads a fixed {part} of an array and ignores the others, as outputs[0] and "
+                "targets[0] do. Leave the index out. For the last real frame, end the network in "
+                'Pool("last").'
+            )
+    used = {number for number, _ in result}
+    if pools and 0 not in used and any("t" in axes[number] for number in used):
+        return (
+            "makes a value a sequence of frames without reading the mask, so padding would count. "
+            "Return a value a frame, or multiply by the mask before you sum over time."
+        )
+    return None
+
+
+def _accumulates(equation: Any) -> bool:
+    inner = (one for value in equation.params.values() for one in getattr(value, "eqns", ()))
+    return equation.primitive.name.startswith(_ACCUMULATING) or any(map(_accumulates, inner))
+
+
+def _axes_cut(equation: Any, sizes: dict[str, int]) -> list[str]:
+    """Those of time and batch from which an operation takes a single place."""
+    kind = equation.primitive.name
+    if kind in ("slice", "dynamic_slice"):
+        kept = equation.outvars[0].aval.shape
+    elif kind == "gather" and equation.invars[1].aval.ndim == 1:
+        kept = equation.params["slice_sizes"]
+    else:
+        return []
+    changes = set(zip(equation.invars[0].aval.shape, kept, strict=True))
+    return [axis for axis, size in sizes.items() if (size, 1) in changes]
+
+
+def _without_nan_padding(target: Array, mask: Array) -> Array:
+    if target.shape[: mask.ndim] != mask.shape or not jnp.issubdtype(target.dtype, jnp.floating):
+        return target
+    return jnp.where(jnp.isfinite(target), target, zero_padding(mask, target))
+
+
+def _shapes(arrays: Sequence[tuple[Array, Any]]) -> str:
+    return ", ".join(str(list(array.shape)) for array, _ in arrays) or "(none)"
