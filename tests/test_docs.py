@@ -2,8 +2,11 @@ import doctest
 import importlib
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from tests import manual_values
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -13,14 +16,22 @@ SELF_CONTAINED += ["sequences", "serving"]
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::nerv_jax.errors.NervWarning")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.stem in SELF_CONTAINED], ids=lambda p: p.stem
 )
-def test_the_python_blocks_of_a_page_run(page, tmp_path, monkeypatch):
+def test_the_python_blocks_of_a_page_give_the_right_values(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})
+    names, results = {"__name__": "__main__"}, []
+    for block in blocks:
+        exec(compile(block, page.name, "exec"), names)
+        results.append((block, SimpleNamespace(**names, printed=capsys.readouterr().out)))
+
+    def after(words):
+        return next(result for block, result in results if words in block)
+
+    getattr(manual_values, page.stem.lower().replace("-", "_"))(after)
 
 
 @pytest.mark.parametrize(
