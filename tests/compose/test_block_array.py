@@ -41,7 +41,9 @@ def check_against_blocks_alone(blocks):
         ys = []
         for name, block, stripe in zip(array.names, array.blocks, stripes, strict=True):
             own = {f"block.{slot}": params[f"array.{name}.{slot}"] for slot in block.param_specs()}
-            ys += nj.sequential(block=block).apply(own, [stripe], flags=flags, reference=True)[0]
+            ys += nj.sequential(block=block).apply(
+                own, [stripe], flags=flags, tuning=nj.Tuning(reference=True)
+            )[0]
         y = jnp.concatenate(ys, axis=-1)
         return jnp.sin(y + 1).sum(), y
 
@@ -71,7 +73,7 @@ def test_small_equal_blocks_share_one_product():
 
     assert products([chain(L.Affine(2, 3), L.Tanh()) for _ in range(5)]) == 1
     assert products([MLP, L.Affine(2, 1), MLP]) == 2
-    assert products([MLP] * 5, reference=True) == 5
+    assert products([MLP] * 5, tuning=nj.Tuning(reference=True)) == 5
     assert products([L.Affine(2, 5000)] * 3) == 3
 
 

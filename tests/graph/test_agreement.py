@@ -83,7 +83,11 @@ def test_random_graphs_with_random_flags_and_nan_padding(seed):
     params, flags = random_params(network), random_flags(seed, 12, 3, whole=True)
     x = np.where(flags[..., None] != 0, normal(seed, 12, 3, DIM), np.nan)
     fast = outputs_and_gradients(network, params, [x], flags)
-    assert_close(fast, outputs_and_gradients(network, params, [x], flags, reference=True), 1e-4)
+    assert_close(
+        fast,
+        outputs_and_gradients(network, params, [x], flags, tuning=nj.Tuning(reference=True)),
+        1e-4,
+    )
     expected = np.zeros(x.shape)
     for slot, steps in sequences_in(flags):
         expected[steps, slot] = by_definition(network, params, x[steps, slot])
@@ -98,7 +102,7 @@ def test_state_passes_between_chunks_shorter_than_the_delays(seed, reference):
     pieces, carry = [], None
     for t in range(0, 12, 2):
         (y,), carry = network.apply(
-            params, [x[t : t + 2]], carry, flags[t : t + 2], reference=reference
+            params, [x[t : t + 2]], carry, flags[t : t + 2], tuning=nj.Tuning(reference=reference)
         )
         pieces.append(y)
     assert_close(np.concatenate(pieces), network.apply(params, [x], flags=flags)[0][0])
@@ -156,7 +160,7 @@ def test_dropout_inside_a_cycle_is_the_same_on_both_paths_and_differs_by_step():
         outputs_and_gradients, network, random_params(network), [normal(0, 6, 4, DIM)]
     )
     fast = run(key=jax.random.key(1))
-    assert_close(fast, run(key=jax.random.key(1), reference=True))
+    assert_close(fast, run(key=jax.random.key(1), tuning=nj.Tuning(reference=True)))
     dropped = np.asarray(fast[0][0]) == 0
     assert 0.25 < dropped.mean() < 0.75
     assert (dropped[0] != dropped[1]).any()

@@ -153,7 +153,7 @@ def test_a_cycle_reads_another_axis_whole_and_starts_from_a_named_value():
     inputs = [x[:, None], source[:, None]]
     assert_close(
         outputs_and_gradients(network, params, inputs),
-        outputs_and_gradients(network, params, inputs, reference=True),
+        outputs_and_gradients(network, params, inputs, tuning=nj.Tuning(reference=True)),
     )
 
 
@@ -176,7 +176,7 @@ def test_the_reference_supports_forward_mode():
     params = random_params(LM).to(nj.DEVICE)
 
     def loss(params, reference):
-        return LM.apply(params, [TOKENS, TOKENS], reference=reference)[0][0].sum()
+        return LM.apply(params, [TOKENS, TOKENS], tuning=nj.Tuning(reference=reference))[0][0].sum()
 
     _, slope = jax.jvp(lambda p: loss(p, True), [params], [params])
     gradients = jax.grad(loss)(params, False)

@@ -54,7 +54,8 @@ def test_attention_in_a_cycle_agrees_with_the_interpreter_and_can_be_saved():
     flags = {"source": sequence_flags(LENGTHS, 5, 3), "time": sequence_flags([2, 4, 3], 4, 3)}
     arguments = network, random_params(network), [normal(0, 5, 3, 3), normal(1, 4, 3, 2)], flags
     assert_close(
-        outputs_and_gradients(*arguments), outputs_and_gradients(*arguments, reference=True)
+        outputs_and_gradients(*arguments),
+        outputs_and_gradients(*arguments, tuning=nj.Tuning(reference=True)),
     )
     assert nj.Network.from_dict(network.to_dict()) == network
 

@@ -59,7 +59,11 @@ def test_fast_and_reference_agree_and_borders_padding_and_chunks_change_nothing(
     network = nj.sequential(cell=CELLS[name])
     params = random_params(network)
     fast = outputs_and_gradients(network, params, [X], FLAGS)
-    assert_close(fast, outputs_and_gradients(network, params, [X], FLAGS, reference=True), 1e-4)
+    assert_close(
+        fast,
+        outputs_and_gradients(network, params, [X], FLAGS, tuning=nj.Tuning(reference=True)),
+        1e-4,
+    )
     (y,) = map(np.asarray, fast[0])
     first, carry = network.apply(params, [X[:4]], flags=FLAGS[:4])
     second, _ = network.apply(params, [X[4:]], carry, FLAGS[4:])

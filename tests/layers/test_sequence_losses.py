@@ -62,7 +62,9 @@ def test_ctc_equals_pytorchs(scale):
 
 def test_ctc_agrees_with_its_reference_with_padding_anywhere():
     (logits, labels), flags = ctc_batch()
-    expected = outputs_and_gradients(CTC, {}, [logits, labels], flags, reference=True)
+    expected = outputs_and_gradients(
+        CTC, {}, [logits, labels], flags, tuning=nj.Tuning(reference=True)
+    )
     gap = {axis: np.insert(marks, 1, 0, axis=0) for axis, marks in flags.items()}
     inputs = [np.insert(logits, 1, np.nan, axis=0), np.insert(labels, 1, 99, axis=0)]
     outputs, _, gradient = outputs_and_gradients(CTC, {}, inputs, gap)
@@ -132,7 +134,9 @@ def test_the_crfs_gradients_agree_with_the_reference_and_with_differences(unknow
     inputs = [np.insert(x, 1, 2, axis=0) for x in inputs]
     flags, params = np.insert(flags["time"], 1, 0, axis=0), {"crf.weight": normal(0, 5, 3)}
     found = outputs_and_gradients(CRF, params, inputs, flags)
-    assert_close(found, outputs_and_gradients(CRF, params, inputs, flags, reference=True))
+    assert_close(
+        found, outputs_and_gradients(CRF, params, inputs, flags, tuning=nj.Tuning(reference=True))
+    )
     nudge = 0.01 * normal(2, 5, 3)
     sides = [
         np.sin(CRF.apply({"crf.weight": w}, inputs, flags=flags)[0][0] + 1).sum()

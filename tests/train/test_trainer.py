@@ -41,7 +41,9 @@ def test_an_epoch_equals_a_plain_loop_with_dense_gradients(reduction):
 
         def loss(params):
             inputs = [*batch.inputs, *batch.targets]
-            (losses,), new = LM.apply(params, inputs, carry, batch.flags, reference=True)
+            (losses,), new = LM.apply(
+                params, inputs, carry, batch.flags, tuning=nj.Tuning(reference=True)
+            )
             return losses.sum() / divisor, (losses.sum(), new)
 
         gradients, (total, carry) = jax.grad(loss, has_aux=True)(params)
