@@ -156,11 +156,11 @@ class RunFolder:
         def write() -> None:
             # The last checkpoint decides where a resumed run goes on, so the best comes before it.
             if best is not None:
-                notes: dict[str, Any] = {
+                notes = {
                     "epoch": len(history),
                     "valid_loss": history[-1].valid_loss,
+                    "monitor": list(dataclasses.astuple(self.monitor)),
                 }
-                notes["monitor"] = list(dataclasses.astuple(self.monitor))
                 write_checkpoint(layout.BEST, best, best.params, notes)
             write_checkpoint(layout.LAST, last, arrays, extra)
             if ends_epoch:

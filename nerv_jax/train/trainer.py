@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -221,6 +221,8 @@ class Trainer:
         from nerv_jax.train.run_folder import open_run
 
         stopping = Stopping(epochs, patience, callback, self._monitor)
+        if resume and isinstance(valid, Iterator):  # resuming goes through it once more
+            valid = list(map(copy.deepcopy, valid))
         training = training_on(self, train, valid)
         if run is None:
             if resume or tensorboard:

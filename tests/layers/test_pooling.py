@@ -87,3 +87,16 @@ def test_ends_gives_the_final_state_of_each_direction():
         assert_close(ends, np.r_[frames[-1, :3], frames[0, 3:]])
     with pytest.raises(WiringError, match="width is 3"):
         nj.Model(chain(L.Pool("ends")), {})(normal(0, 2, 3))
+
+
+def test_a_paddle_model_keeps_its_literal_frame(tmp_path):
+    script = tmp_path / "model.py"
+    script.write_text(
+        "from paddle.trainer_config_helpers import *\n"
+        "settings(batch_size=1, learning_rate=0.1)\n"
+        "cell = recurrent_layer(input=data_layer(name='x', size=2), reverse=True, name='cell')\n"
+        "outputs(last_seq(input=cell))\n"
+    )
+    network = nj.TrainerConfig.from_file(script, allow_script=True).model_config.build()
+    model, x = nj.Model(network, random_params(network)), normal(0, 4, 2)
+    assert_close(model(x), model(x[-1:]))

@@ -157,7 +157,7 @@ def test_a_run_resumes_only_where_its_best_epoch_can_be_compared(tmp_path):
             network, optax.sgd(0.01), loss=lambda y, t, _: abs(y - t) ** power, monitor=monitor,
             metrics={"level": lambda y, t, _: y},
         )  # fmt: skip
-        valid = nj.batch_sequences(x, x + wanted, batch_size)
+        valid = iter(nj.batch_sequences(x, x + wanted, batch_size))
         options = {"epochs": epochs, "run": tmp_path, "resume": True}
         return trainer.fit(trainer.init(KEY), nj.batch_sequences(x, x + 2), valid, **options)[0]
 
