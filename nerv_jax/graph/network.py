@@ -1,7 +1,7 @@
 """`Network`: named layers and time-delayed connections."""
 
-import dataclasses
 import functools
+import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
@@ -28,12 +28,11 @@ from nerv_jax.graph import checks, schedule
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_connection, resolve
 from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
 from nerv_jax.graph.nested import as_layer
-from nerv_jax.graph.pooled_frames import check_pooled_frames
+from nerv_jax.graph.pooled_frames import check_pooled_frames, with_literal_pools
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.stacks import with_wavefronts
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.layers.base import Context, Layer, Params
-from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.registry import from_json, register, to_json
 from nerv_jax.params.placement import DEVICE
 from nerv_jax.params.repo import ParamRepo
@@ -63,6 +62,8 @@ class Network:
         for name in layers:
             if not isinstance(name, str) or name in ("", INPUT, OUTPUT):
                 raise WiringError(f"{name!r} cannot name a layer. Choose another name.")
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("nerv_jax.toolkits."):
+            layers = with_literal_pools(layers)
         self._layers = {name: as_layer(layer, name) for name, layer in layers.items()}
         self._connections = tuple(map(as_connection, connections))
         self._axes = dict(axes or {})
@@ -188,10 +189,7 @@ class Network:
                 "'connections'."
             ) from None
         built = {name: from_json(layer, name) for name, layer in layers.items()}
-        for name, layer in built.items():
-            if isinstance(layer, Pool):  # what was stored keeps its meaning
-                built[name] = dataclasses.replace(layer, literal=True)
-        return cls(built, connections, axes)
+        return cls(with_literal_pools(built), connections, axes)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Network):

@@ -1,7 +1,8 @@
 """Pooling at the frame where a recurrence has only begun, which ignores the rest of a sequence."""
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nerv_jax.errors import WiringError
@@ -41,7 +42,7 @@ def check_pooled_frames(wiring: Wiring) -> None:
     fed = {name: behind.get(wiring.feeds[name][0].source, _NONE) for name in pools}
     taken = {name: list(zip(fed[name], _FRAMES[pools[name].mode], strict=True)) for name in pools}
     for name, pool in pools.items():
-        if pool.literal or name.endswith("/pool"):  # so are Paddle's named, which keep its meaning
+        if pool.literal:
             continue
         others = [part for other in pools if other != name for part in taken[other]]
         finished = {one for half, frame in others for one in half if one.final_frame == frame}
@@ -54,6 +55,14 @@ def check_pooled_frames(wiring: Wiring) -> None:
                     f"that frame only. For the state after the whole sequence, {_repair(fed[name])}"
                     f'. If that frame is meant, give Pool("{pool.mode}", literal=True).'
                 )
+
+
+def with_literal_pools(layers: Mapping[str, Any]) -> dict[str, Any]:
+    """For a network that was stored or imported, which keeps its meaning."""
+    return {
+        name: dataclasses.replace(layer, literal=True) if isinstance(layer, Pool) else layer
+        for name, layer in layers.items()
+    }
 
 
 def _repair(halves: _Halves) -> str:

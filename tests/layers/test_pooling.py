@@ -100,3 +100,4 @@ def test_a_paddle_model_keeps_its_literal_frame(tmp_path):
     network = nj.TrainerConfig.from_file(script, allow_script=True).model_config.build()
     model, x = nj.Model(network, random_params(network)), normal(0, 4, 2)
     assert_close(model(x), model(x[-1:]))
+    assert pickle.loads(pickle.dumps(network)) == network
