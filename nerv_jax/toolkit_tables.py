@@ -40,6 +40,12 @@ PUBLIC_LAYERS = {
     "UtteranceSummary": "speech.layers.kaldi_sequences",
 }
 
+# The update rules that `nj.optim` offers beside its own.
+PUBLIC_RULES = {
+    "kaldi": "speech.rule",
+    "nerv": "nerv.rule",
+}
+
 # A `Format` and its suffixes; see `formats/registry.py`. Files are recognised in this order.
 FORMATS = {
     "nerv": ("nerv.chunk_files:FORMAT", ".nerv"),

@@ -35,6 +35,11 @@ def test_offered_layers_are_the_classes_of_their_names():
     assert set(names) <= set(dir(nj.layers)) and not hasattr(nj.layers, "Component")
 
 
+def test_offered_rules_are_the_functions_of_their_names():
+    assert [nj.optim.kaldi.__name__, nj.optim.nerv.__name__] == ["kaldi", "nerv"]
+    assert {"kaldi", "nerv", "sgd"} <= set(dir(nj.optim)) and not hasattr(nj.optim, "paddle")
+
+
 def test_the_command_line_offers_the_formats_that_can_be_written(cli):
     formats = {name: registry.named(name) for name in table.FORMATS}
     writable = [name for name, f in formats.items() if f.write_arrays or f.write_model]

@@ -35,7 +35,6 @@ from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.layers import Dropout
-from nerv_jax.optim.kaldi_rule import kaldi, own_settings
 from nerv_jax.params.ids import match_ids
 from nerv_jax.params.placement import HOST
 from nerv_jax.toolkits.speech import models, streaming
@@ -43,6 +42,7 @@ from nerv_jax.toolkits.speech.batches import FrameBatches
 from nerv_jax.toolkits.speech.features import reading
 from nerv_jax.toolkits.speech.features.labels import LabelMap, open_labels
 from nerv_jax.toolkits.speech.loss import FrameLoss
+from nerv_jax.toolkits.speech.rule import kaldi, own_settings
 from nerv_jax.train.fit import Stopping, fit
 from nerv_jax.train.run_folder import open_run
 from nerv_jax.train.state import History, Report, TrainState

@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 
 import nerv_jax as nj
 from nerv_jax import errors
-from nerv_jax.optim.nerv_rule import nerv
+from nerv_jax.toolkits.nerv.rule import nerv
 from tests import conformance
 from tests.support import assert_close, normal, outputs_and_gradients, random_params
 

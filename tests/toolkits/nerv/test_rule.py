@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import nerv_jax as nj
-from nerv_jax.optim.nerv_rule import nerv
+from nerv_jax.toolkits.nerv.rule import nerv
 from tests.support import assert_close, normal
 
 SHAPES = {"typed": (1, 3), "exempt": (2, 3), "matrix": (2, 3), "row": (1, 3), "vector": (3,)}

@@ -5,7 +5,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import UsageError
-from nerv_jax.optim.kaldi_rule import kaldi
+from nerv_jax.toolkits.speech.rule import kaldi
 from tests.support import assert_close, normal
 
 
