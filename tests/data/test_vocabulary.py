@@ -58,6 +58,10 @@ def test_a_corpus_is_cached_until_its_file_changes(tmp_path):
         ("word\tcount\n7\t5\nthe\t0.5\n", "word", ["7", "the"]),
         ("the\n1,000\ncat noun\n", "word", ["the", "1,000", "cat"]),
         ("1,000\n2,000\n", "word", ["1,000", "2,000"]),
+        ('the\n","\n""""\n""\n"1,000"\n', "word", ["the", ",", '"', "1,000"]),
+        ('the\n,\n"\n""\n"so"\n', "word", ["the", ",", '"', '""', '"so"']),
+        ('the\t5\n""""\t3\n\t\n', "word", ["the", '"']),
+        ("the;;\n;;\ncat;;\n", "word", ["the", "cat"]),
         ("a 5\n  4\n3\t3\n", "char", ["a", " ", "3"]),
         ("a \n \nb\t\n<s>\n", "char", ["a", " ", "b", "<s>"]),
         ("     12 a\n      9  \n      3 5\n", "char", ["a", " ", "5"]),
@@ -69,9 +73,9 @@ def test_counts_in_a_list_are_no_tokens(tmp_path, text, unit, tokens):
     assert nj.Vocabulary.load(tmp_path / "v.txt", unit).words == (*tokens, "<eos>", "<unk>")
 
 
-def test_words_in_a_list_of_characters_are_named(tmp_path):
+def test_words_in_a_list_of_characters_are_refused(tmp_path):
     (tmp_path / "v.txt").write_text("a\nthe\n")
-    with pytest.warns(nj.errors.NervWarning, match="'the' is not one character"):
+    with pytest.raises(FormatError, match="'the' is not one character"):
         nj.Vocabulary.load(tmp_path / "v.txt", "char")
 
 
