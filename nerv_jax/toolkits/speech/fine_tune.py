@@ -54,6 +54,7 @@ Labels = PathLike | Mapping[str, Any]
 _LEARNING_RATE = 0.008
 _FRAMES_A_BATCH = 256
 _UTTERANCES_A_BATCH = 4
+_MOST_UNLABELLED = 0.1  # an aligner fails on a few utterances; more is a mismatch of keys
 
 
 def fine_tune(
@@ -205,6 +206,12 @@ class _Task:
         missing = f"{labels.name} has no labels for {listing(unlabelled, 3) or 'any frame'}"
         if not examples.frames:
             raise DataError(f"{name}: there is nothing to use, as {missing}. Check the keys.")
+        total = len(unlabelled) + len(examples.frames)
+        if len(unlabelled) > _MOST_UNLABELLED * total:
+            raise DataError(
+                f"{name}: {missing}, which is {len(unlabelled)} of its {total} utterances. Check "
+                "the keys, or give only the features that have labels."
+            )
         if unlabelled:
             warnings.warn(f"{missing} of {name}, which are left out.", NervWarning, stacklevel=3)
         return examples

@@ -1,32 +1,32 @@
 """Features through a model, as Kaldi's `nnet-forward` and TNet's `TFeaCat` do it."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from nerv_jax.errors import DataError, NervWarning, UsageError, check_count
-from nerv_jax.files.paths import PathLike, existing, os_errors
+from nerv_jax.files.paths import PathLike
 from nerv_jax.graph.model import Model
-from nerv_jax.layers import Softmax
+from nerv_jax.layers import Sigmoid, Softmax
 from nerv_jax.progress import progress_bar
 from nerv_jax.toolkits.speech import models, streaming
-from nerv_jax.toolkits.speech.features import locations, reading, streams
-from nerv_jax.toolkits.speech.features.streams import Location, Utterance
+from nerv_jax.toolkits.speech.features import reading
+from nerv_jax.toolkits.speech.features.streams import Utterance
 from nerv_jax.toolkits.speech.features.writing import write_utterances
-from nerv_jax.toolkits.speech.kaldi import items
 from nerv_jax.toolkits.speech.layers.tnet import BlockSoftmax
+from nerv_jax.toolkits.speech.priors import LOG_FLOOR, log_priors
 
-_FLOOR = 1e-20
-_DISABLING_LOG_PRIOR = np.sqrt(np.finfo(np.float32).max)
 _OUTPUT_FORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "no_softmax": lambda y: y,
-    "apply_log": lambda y: np.log(y + np.float32(_FLOOR)),
+    "apply_log": lambda y: np.log(y + np.float32(LOG_FLOOR)),
     "log_posterior": np.log,
     "gmm_bypass": lambda y: np.sqrt(-2 * np.log(y)),
 }
+_NO_LOGITS = (
+    "The model gives probabilities, and has no final softmax that could be left out. For log "
+    "posteriors, give apply_log (--apply-log) and not no_softmax."
+)
 
 
 def forward(
@@ -58,8 +58,9 @@ def forward(
         feature_transform: a network to apply first.
         no_softmax: leave out a final softmax.
         apply_log: give `ln(y + 1e-20)`.
-        class_frame_counts: a Kaldi vector, or its numbers. `prior_scale` times the log of each
-            class's share is subtracted, and a class whose share is below `prior_floor` is disabled.
+        class_frame_counts: a Kaldi vector, a table, or the numbers. `prior_scale` times the log of
+            each class's share is subtracted from the logits or the log posteriors, so a final
+            softmax implies `apply_log`. A class whose share is below `prior_floor` is disabled.
         start_frm_ext: frames of context to add before each utterance and drop from its output;
             `end_frm_ext` adds them after it. A range of an HTK file gets its real neighbours.
         log_posterior: give `ln y`.
@@ -78,19 +79,28 @@ def forward(
     port = models.output_port(main.network)
     last, before_last = models.source_of(main.network, port)
     has_softmax = isinstance(last, Softmax | BlockSoftmax)
-    if no_softmax and not has_softmax:
-        _warn("The model does not end in a softmax, so no_softmax removes nothing.")
     priors = None
     if class_frame_counts is not None:
+        if gmm_bypass:
+            raise UsageError("Log priors cannot be subtracted from gmm_bypass. Leave one out.")
         width = models.width_at(main.network, port)
-        priors = np.float32(prior_scale) * _log_priors(class_frame_counts, width, prior_floor)
+        priors = np.float32(prior_scale) * log_priors(class_frame_counts, width, prior_floor)
         if has_softmax and not forms:
-            _warn("Log priors are subtracted from probabilities. Give no_softmax or apply_log.")
+            forms = ["apply_log"]
+    takes_log = bool(forms) and not no_softmax
+    expects_logits = not has_softmax and not takes_log and (no_softmax or priors is not None)
+    if expects_logits and priors is not None and isinstance(last, Sigmoid):
+        raise UsageError(_NO_LOGITS)
+    if no_softmax and not has_softmax:
+        message = "The model does not end in a softmax, so no_softmax removes nothing."
+        warnings.warn(message, NervWarning, stacklevel=2)
 
     def finished(one: Utterance, y: np.ndarray) -> Utterance:
         y = y[start_frm_ext : len(y) - end_frm_ext]
         _check(np.isfinite(y), one.key, "The model gives NaN or infinity", "Check its features.")
-        if forms and not no_softmax:
+        if expects_logits and _are_distributions(y):
+            raise UsageError(_NO_LOGITS)
+        if takes_log:
             with np.errstate(divide="ignore", invalid="ignore"):
                 y = _OUTPUT_FORMS[forms[0]](y)
             _check(~np.isnan(y), one.key, "The output is no probability", f"Leave out {forms[0]}.")
@@ -116,34 +126,14 @@ def forward(
     return None
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, NervWarning, stacklevel=3)
+def _are_distributions(y: np.ndarray) -> bool:
+    """Whether each frame is one or more, as from softmaxes within a block array."""
+    if not y.size or y.min() < 0 or y.max() > 1:
+        return False
+    sums = y.sum(axis=1)
+    return bool(sums[0] > 0.5 and np.allclose(sums, round(sums[0]), rtol=1e-4))
 
 
 def _check(good: np.ndarray, key: str, fault: str, repair: str) -> None:
     if not good.all():
         raise DataError(f"{fault} in frame {np.argmin(good.all(axis=1))} of {key!r}. {repair}")
-
-
-def _log_priors(source: Any, classes: int | None, floor: float) -> np.ndarray:
-    is_file = isinstance(source, str | os.PathLike)
-    name = str(source) if is_file else "class_frame_counts"
-    counts = np.asarray(_read_counts(source) if is_file else source, np.float64).ravel()
-    if classes not in (None, len(counts)):
-        raise DataError(
-            f"{name} has {len(counts)} counts, but the model has {classes} outputs. Use the "
-            "counts that it was trained with."
-        )
-    if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
-        raise DataError(f"{name}: counts must be finite, at least 0, and not all 0.")
-    shares = counts / counts.sum()
-    return np.where(shares < floor, _DISABLING_LOG_PRIOR, np.log(shares + _FLOOR)).astype("f4")
-
-
-def _read_counts(path: PathLike) -> np.ndarray:
-    streams.refuse_plain_command(path)
-    location = Location.of_argument(path)
-    if location.offset is None and location.range is None:
-        with os_errors(path, "read"), existing(path).open("rb") as file:
-            return items.array(items.scanner_of(file, path), "the counts")
-    return locations.cut(locations.read_whole(location, "the counts"), location.range, str(path))

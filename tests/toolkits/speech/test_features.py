@@ -193,3 +193,23 @@ def test_mlf_is_looked_up_by_feature_name():
 def test_bad_mlf_is_refused(text, frames, message):
     with pytest.raises((DataError, FormatError), match=message):
         dict(nj.read_labels(file("a.mlf", text), ["a", "b"], frames=frames))
+
+
+def test_an_mlf_is_cut_by_ten_frames_at_most():
+    mlf = file("a.mlf", '#!MLF!#\n"*/u.lab"\n0 200000 a\n200000 1300000 b\n.\n')
+    assert dict(nj.read_labels(mlf, ["a", "b"], frames={"u": 3}))["u"].tolist() == [0, 0, 1]
+    with pytest.raises(DataError, match="13 frames of 10 ms, but 2 frames"):
+        dict(nj.read_labels(mlf, ["a", "b"], frames={"u": 2}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a b", '"a"\n"b"\n', "b 1\na 0\n", "1 b\n0 a\n", "name;id\n;\nb;1\na;0\n", "b, 1\na, 0\n"],
+)
+def test_a_label_map_may_be_a_table(text):
+    assert dict(nj.read_labels(file("a.mlf", MLF), file("map", text)))["u1"].tolist() == [
+        1,
+        1,
+        0,
+        0,
+    ]

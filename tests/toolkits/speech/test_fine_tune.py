@@ -143,9 +143,14 @@ def test_refusals_come_before_training(changes, message):
     assert [path.name for path in Path().iterdir()] == ["taken.nnet"]
 
 
-def test_unaligned_utterances_are_left_out_with_a_warning():
-    with pytest.warns(NervWarning, match="no labels for 'utt1'.* and 8 more"):
-        fine_tune(MLP, TRAIN, {"utt0": labels(TRAIN)["utt0"]}, epochs=1)
+def test_a_few_unaligned_utterances_are_left_out_and_more_are_refused():
+    keys = list(TRAIN)
+    aligned = {key: TRAIN[key] for key in keys[1:]}
+    with pytest.warns(NervWarning, match="no labels for 'utt0'"):
+        tuned, _ = fine_tune(MLP, TRAIN, labels(aligned), epochs=1)
+    assert tuned.params == fine_tune(MLP, aligned, labels(aligned), epochs=1)[0].params
+    with pytest.raises(nj.errors.DataError, match="2 of its 12 utterances"):
+        fine_tune(MLP, TRAIN, {key: labels(TRAIN)[key] for key in keys[2:]})
 
 
 def test_a_run_folder_holds_the_whole_model_and_resumes():

@@ -102,6 +102,7 @@ def test_frame_extension_takes_real_neighbours_and_then_the_edge():
         ({"u": [1, 2, 3, 4]}, {}, r"features are numbers \[time, dim\]"),
         ({}, {}, "no utterances"),
         (FEATURES, {"no_softmax": True, "apply_log": True}, "exclude each other"),
+        (FEATURES, {"class_frame_counts": [1] * 3, "gmm_bypass": True}, "cannot be subtracted"),
         (FEATURES, {"class_frame_counts": [1, 2]}, "2 counts, but the model has 3"),
     ],
 )
@@ -111,9 +112,30 @@ def test_refusal_leaves_no_output(features, options, message):
     assert not Path("out.ark").exists()
 
 
-def test_likely_mistakes_are_warned_of():
-    with pytest.warns(NervWarning, match="subtracted from probabilities"):
-        forward(MODEL, FEATURES, class_frame_counts=[1, 1, 1])
+@pytest.mark.parametrize(
+    "text",
+    [" [ 1 3 6 ]", "1,3,6", "count\n1\n\n3\n6", 'n;class\n"6";2\n1;0\n3;1', "0 1\n1 3\n2 6"],
+)
+def test_priors_are_subtracted_from_log_posteriors(text):
+    Path("counts").write_text(text)
+    got = dict(forward(MODEL, FEATURES, class_frame_counts="counts"))
+    assert_close(got, {key: np.log(posteriors(x) / [0.1, 0.3, 0.6]) for key, x in FEATURES.items()})
+
+
+@pytest.mark.parametrize("text", ["[ 1 3 6 ] [ 1 1 1 ]", "1.000\n3\n6", "a,1\nb,3\nc,6"])
+def test_ambiguous_counts_are_refused(text):
+    Path("counts").write_text(text)
+    with pytest.raises(nj.errors.FormatError, match="counts, line 1"):
+        forward(MODEL, FEATURES, class_frame_counts="counts")
+
+
+@pytest.mark.parametrize("last", [L.Sigmoid(), nj.BlockArray([L.Softmax(2)] * 2)])
+def test_priors_are_never_subtracted_from_probabilities(last):
+    with pytest.raises(UsageError, match="gives probabilities"):
+        dict(forward(model_of(L.Affine(4, 4), last), FEATURES, class_frame_counts=[1] * 4))
+
+
+def test_no_softmax_on_logits_is_warned_of():
     with pytest.warns(NervWarning, match="removes nothing"):
         forward(model_of(L.Affine(4, 3)), FEATURES, no_softmax=True)
 

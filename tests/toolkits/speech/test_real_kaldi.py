@@ -1,4 +1,4 @@
-"""Kaldi itself reads what we write. These run if its programs are on the PATH."""
+"""Kaldi itself (5.5.1172) reads what we write. These run if its programs are on the PATH."""
 
 import shutil
 import subprocess

@@ -201,7 +201,53 @@ def test_a_label_map_may_be_a_symbol_table():
 
 def test_fine_tuning_takes_typed_pipes(cli):
     file("m.nnet", RELU.replace("<ReLU>", "<Softmax>"))
-    data = ["--train", "ark:cat f.ark |", "--labels", "ark:echo a 0 1 0 1 0 1 |"]
+    data = [
+        "--train",
+        "ark:cat f.ark |",
+        "--labels",
+        "ark:for k in a b; do echo $k 0 1 0 1 0 1; done |",
+    ]
     done = cli("train", "--model", "m.nnet", *data, "--epochs", 1, "--out", "tuned.nnet")
     assert done.status == 0, done.err
     assert nj.load_params("tuned.nnet") != nj.load_params("m.nnet")
+
+
+@pytest.mark.parametrize("key", ["v=abc", "a\xa0b", "v=", "x{2}"])
+def test_a_script_line_is_cut_at_its_first_space(key):
+    Path("out.scp").write_text(f"{key} a.mat\n", encoding="utf-8")
+    nj.write_features("scp:out.scp", {key: FRAMES})
+    file("abc a.mat", "what HTK's reading would open")
+    for location in ("a.mat", "cat a.mat |", "a.mat[0:5]"):
+        Path("in.scp").write_text(f"{key} {location}\n", encoding="utf-8")
+        assert_close(read("scp:in.scp", allow_commands=True), {key: FRAMES}, 0)
+
+
+def test_htks_lines_may_hold_spaces():
+    nj.write_features("my x.fea", {"k": FRAMES})
+    nj.write_features("x.fea", {"k": -FRAMES})
+    assert_close(read(file("a.scp", "a=my x.fea\nb = x.fea\n")), BOTH, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "start"), [("ark,t,b", b"a \0B"), ("b,ark,t", b"a  ["), ("t, ark", b"a  [")]
+)
+def test_the_last_of_two_opposite_flags_counts(flags, start):
+    nj.write_features(f"{flags},scp: o.ark, o.scp", BOTH)
+    assert Path("o.ark").read_bytes().startswith(start)
+    assert_close(read("scp:o.scp"), BOTH, 0)
+
+
+def test_lists_and_specifiers_that_kaldi_refuses():
+    with pytest.raises(UsageError, match="is for writing"):
+        read("ark,scp:f.scp")
+    for text, fault in (("a x\na y\n", "is listed twice"), ("b x\na\n", "has no file")):
+        with pytest.raises(DataError, match=f"line 2: 'a' {fault}"):
+            nj.write_features(f"scp,p:{file('o.scp', text)}", BOTH)
+
+
+def test_a_second_network_in_a_file_is_refused():
+    with pytest.raises(FormatError, match="nothing after </Nnet>"):
+        nj.load_model(file("two.nnet", f"{RELU}and\n{RELU}"))
+    with pytest.warns(NervWarning, match="is ignored"):
+        model = nj.load_model(file("noted.nnet", f"{RELU}done\n"))
+    assert model(np.ones((1, 2))).tolist() == [[1, 0]]

@@ -2,14 +2,14 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nerv_jax.errors import DataError, FormatError, NervWarning, UsageError, check_count, nearest
+from nerv_jax.errors import DataError, FormatError, UsageError, check_count, nearest
+from nerv_jax.files import tables
 from nerv_jax.files.paths import PathLike
 from nerv_jax.files.text import name_of, read_lines
 from nerv_jax.toolkits.speech.features import ark, reading, streams
@@ -19,7 +19,7 @@ from nerv_jax.toolkits.speech.features.patterns import Patterns
 LabelMap = PathLike | Sequence[str]
 
 _SEGMENT = re.compile(r"([0-9]{1,15})\s+([0-9]{1,15})\s+(\S+)")
-_QUIET_OVERRUN = 10
+_MOST_OVERRUN = 10  # frames, which the last analysis windows may lack
 _MOST_FRAMES = 20_000_000  # of a record whose features are not given: 55 hours at 10 ms
 
 
@@ -35,8 +35,8 @@ def read_labels(
 
     Args:
         label_map: an MLF's class names in order, or a file of them.
-        frames: the number of frames by feature name. Then just these are looked up, and checked
-            or, in an MLF, cut to that length. Otherwise the key of `"*/utt1.lab"` is `utt1`.
+        frames: the number of frames by feature name. Then just these are looked up, and checked;
+            an MLF may be cut by 10 frames. Otherwise the key of `"*/utt1.lab"` is `utt1`.
         period: of a frame in an MLF, in units of 100 ns.
         allow_commands: run shell commands, as in `ark:ali-to-pdf ... |`.
     """
@@ -125,11 +125,12 @@ class MasterLabels:
                 f"limit is {_MOST_FRAMES:,}. Check that its times are in units of 100 ns."
             )
         count = length if count is None else count
-        if length > count + _QUIET_OVERRUN:
-            message = (
-                f"{self.name}: {key!r} has labels for {length} frames, which are cut to {count}."
+        if length > count + _MOST_OVERRUN:
+            raise DataError(
+                f"{self.name}, line {record.line}: {key!r} has labels for {length} frames of "
+                f"{period / 10_000:g} ms, but {count} frames. Use the features that it was aligned "
+                "with, and check their frame period."
             )
-            warnings.warn(message, NervWarning, stacklevel=2)
         done, runs = 0, []
         for start, end, line, label in [*spans, (count, count, record.line, 0)]:
             start, end = min(start, count), min(end, count)
@@ -180,21 +181,23 @@ def _classes(label_map: LabelMap) -> dict[str, int]:
 
 
 def _class_names(path: PathLike) -> list[str]:
-    """Names in order, as TNet reads them; or a symbol table, with `name id` on each line."""
-    rows = [row for row in map(str.split, read_lines(path)) if row]
+    """Names in order, as TNet reads them; or a symbol table, with a name and an id on each line."""
+    lines = list(read_lines(path))
+    rows = [row for row in map(str.split, tables.column(lines)) if row]
     words = [word for row in rows for word in row]
-    if any(len(row) != 2 for row in rows) or all(map(str.isdecimal, words)):
+    if all(map(str.isdecimal, words)):
         return words
-    for names, ids in ((words[::2], words[1::2]), (words[1::2], words[::2])):
-        if all(map(str.isdecimal, ids)):
-            by_id = dict(zip(ids, names, strict=True))
-            if by_id.keys() != set(map(str, range(len(rows)))):
-                raise FormatError(
-                    f"{path}: the numbers beside its names are not the classes 0 to "
-                    f"{len(rows) - 1}. List the names alone, in the order of the model's outputs."
-                )
-            return [by_id[str(id)] for id in range(len(rows))]
-    return words
+    found = tables.entries(lines, path)
+    if found is None and all(len(row) == 2 for row in rows):
+        found = tables.entries(["\t".join(row) for row in rows], path)
+    if found is None:
+        return words
+    if (names := tables.in_order_of_ids(found)) is None:
+        raise FormatError(
+            f"{path}: the numbers beside its names are not the classes 0 to {len(found) - 1}. "
+            "List the names alone, in the order of the model's outputs."
+        )
+    return names
 
 
 def _records(lines: Iterable[str], name: str, classes: Mapping[str, int]) -> Iterator[_Record]:

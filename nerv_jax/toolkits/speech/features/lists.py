@@ -17,6 +17,7 @@ from nerv_jax.toolkits.speech.features import htk, locations, streams
 from nerv_jax.toolkits.speech.features.streams import Location, RefusedCommand, Utterance
 
 _HTK_RANGE = re.compile(r"\s*+([0-9]{1,18})\s*+,\s*+([0-9]{1,18})\s*+")
+_KALDI_OBJECT = re.compile(rb"\0B|\s*\[")
 
 
 class _HtkLine(NamedTuple):
@@ -61,7 +62,7 @@ class ListReader:
                 yield utterance
 
     def _entry(self, line: str, permissive: bool) -> Utterance:
-        key, *rest = line.split(None, 1)
+        key, *rest = streams.split_key(line)
         as_htk, location = _HtkLine.parse(line), Location.parse(rest[0]) if rest else None
         if location is None or self._is_htk(as_htk, location):
             return self._htk_entry(as_htk, permissive)
@@ -77,13 +78,17 @@ class ListReader:
         return Utterance(key, locations.cut(values, location.range, repr(key)))
 
     def _is_htk(self, line: _HtkLine, location: Location) -> bool:
-        """For a line with white space in it, which otherwise parts Kaldi's key and location."""
-        if location.offset is not None:
-            return False
-        if len(line.key.split()) == 1:
+        """For a line with white space in it, which is Kaldi's unless only HTK's reading holds."""
+        if location.path.startswith("="):
             return True
-        is_file = os.path.isfile(self._htk_path(line.path))  # noqa: PTH113 (never raises)
-        return is_file and not streams.is_command(line.path)
+        if location.offset is not None or streams.is_command(location.path):
+            return False
+        if not os.path.isfile(self._htk_path(line.path)):  # noqa: PTH113 (never raises)
+            return False
+        if not os.path.isfile(path := self.base / expanded(location.path)):  # noqa: PTH113
+            return True
+        with os_errors(path, "read"), path.open("rb") as file:
+            return not _KALDI_OBJECT.match(file.read(64))
 
     def _htk_path(self, text: str) -> Path:
         return self.base / expanded(text.strip('"').replace("\\", "/"))

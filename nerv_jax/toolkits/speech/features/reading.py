@@ -93,6 +93,8 @@ def _read(path: PathLike, lists: ListReader) -> Iterator[Utterance]:
 def opened(path: PathLike, allow_commands: bool) -> Iterator[tuple[Any, Specifier, Location]]:
     """The stream that a path or a specifier names, and what else it says."""
     specifier = Specifier.parse(path, allow_commands)
+    if {"ark", "scp"} <= set(specifier.flags):
+        raise UsageError(f"{path}: ark,scp is for writing. Read ark:FILE.ark or scp:FILE.scp.")
     location = Location.of_argument(specifier.path)
     with streams.opened(location, specifier.may_run) as file:
         yield file, specifier, location

@@ -18,7 +18,7 @@ from nerv_jax.files.paths import PathLike, existing, expanded, local, os_errors
 
 DEFAULT_PERIOD = 100_000  # 10 ms, in HTK's unit of 100 ns
 _FLAGS = ("ark", "scp", "t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "f", "nf", "bg")
-_SPECIFIER = re.compile(r"([\w,]++):(.*)", re.DOTALL)
+_SPECIFIER = re.compile(r"([\w,][\w, ]*+):(.*)", re.DOTALL)
 
 
 class Utterance(NamedTuple):
@@ -50,12 +50,13 @@ class Specifier(NamedTuple):
         """Only what has an `ark:` or `scp:` prefix can be a command."""
         given = os.fspath(specifier)
         found = _SPECIFIER.fullmatch(given)
-        if not found or {"ark", "scp"}.isdisjoint(found[1].split(",")):
+        flags = found[1].replace(",", " ").split() if found else []
+        if not found or {"ark", "scp"}.isdisjoint(flags):
             refuse_plain_command(given)
             parsed = cls([], given, may_run=False)
         else:
             may_run = allow_commands or isinstance(specifier, Typed)
-            parsed = cls(found[1].split(","), found[2], may_run)
+            parsed = cls(flags, found[2].strip(), may_run)
             for flag in parsed.flags:
                 check_choice(f"flag in {given!r}:", flag, _FLAGS)
             check_command(parsed.path, may_run)
@@ -66,7 +67,15 @@ class Specifier(NamedTuple):
     @property
     def is_permissive(self) -> bool:
         """Kaldi's `p`: what cannot be read or has no place is left out."""
-        return [flag for flag in self.flags if flag in ("p", "np")][-1:] == ["p"]
+        return self._last_of("p", "np") == "p"
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether objects are written in binary."""
+        return self._last_of("t", "b") != "t"
+
+    def _last_of(self, *opposites: str) -> str | None:
+        return next((flag for flag in reversed(self.flags) if flag in opposites), None)
 
 
 class Location(NamedTuple):
@@ -89,6 +98,11 @@ class Location(NamedTuple):
         """As `parse`, unless a file has just that name."""
         path = os.fspath(given)
         return cls(path) if os.path.lexists(expanded(path)) else cls.parse(path)
+
+
+def split_key(line: str) -> list[str]:
+    """A line of a script file, cut at its first white space. Kaldi knows only ASCII's."""
+    return re.split(r"\s+", line.strip(), maxsplit=1, flags=re.ASCII)
 
 
 def split_enclosed(line: str, brackets: str) -> tuple[str, str | None]:

@@ -95,14 +95,14 @@ def _write_archive(
             size += file.write(key)
             if listing:
                 listing.write(b"%s%s:%d\n" % (key, os.fsencode(path), size))
-            size += file.write(ark.object_bytes(one.frames, binary="t" not in target.flags))
+            size += file.write(ark.object_bytes(one.frames, binary=target.is_binary))
             file.flush()  # a decoder at the other end of a pipe is waiting
 
 
 def _archive_and_index(target: Specifier) -> tuple[str, str]:
     flags, path, index = target.flags, target.path, ""
     if "scp" in flags:
-        path, _, index = path.partition(",")
+        path, _, index = map(str.strip, path.partition(","))
         is_file = path not in ("", "-") and not streams.is_command(path)
         if flags.index("scp") < flags.index("ark") or not index or not is_file:
             raise UsageError(
@@ -148,17 +148,22 @@ def _write_listed(
                 )
             taken[real] = one.key
         with streams.created(drafts, path, overwrite=True, may_run=allow_commands) as file:
-            file.write(ark.object_bytes(one.frames, binary="t" not in target.flags))
+            file.write(ark.object_bytes(one.frames, binary=target.is_binary))
 
 
 def _listed_files(target: Specifier, allow_commands: bool) -> dict[str, str]:
-    files = {}
+    files: dict[str, str] = {}
     with streams.opened(Location.of_argument(target.path), target.may_run) as file:
         for number, line in enumerate(reading.text_lines(file), start=1):
-            if len(pair := line.strip().split(None, 1)) == 2:
-                streams.check_command(pair[1], allow_commands)
-                _check_whole_file(pair[1], f"{target.path}, line {number}: ")
-                files[pair[0]] = pair[1]
+            place, (key, *path) = f"{target.path}, line {number}: ", streams.split_key(line)
+            if not key:
+                continue
+            if not path or key in files:
+                fault = "is listed twice" if path else "has no file"
+                raise DataError(f"{place}{key!r:.80} {fault}. Give each key one file.")
+            streams.check_command(path[0], allow_commands)
+            _check_whole_file(path[0], place)
+            files[key] = path[0]
     return files
 
 

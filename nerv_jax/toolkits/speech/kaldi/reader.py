@@ -1,6 +1,7 @@
 """From a Kaldi nnet1 file to layers. Matrices are stored out × in there, and in × out here."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from nerv_jax.toolkits.speech.kaldi.settings import Setting
 from nerv_jax.toolkits.speech.layers import kaldi, kaldi_sequences, tnet
 from nerv_jax.toolkits.speech.scanner import Scanner
 
+_UNTAGGED = re.compile(rb"[^<]*")
 _OTHER_KINDS = {
     "<Nnet3>": "an nnet3 model. Run it with nnet3-compute",
     "<NumComponents>": "an nnet2 model. Run it with nnet-compute",
@@ -37,6 +39,12 @@ def read_model(path: Path) -> Model:
         model = scan_model(source)
         if source.next_word():
             message = f"{source.place}: what follows </Nnet> is ignored, as in Kaldi."
+            source.read(_UNTAGGED)
+            if source.peek(1):
+                raise source.expected(
+                    "nothing after </Nnet>",
+                    repair="A file holds one network: keep each in its own, or use nnet-concat.",
+                )
             warnings.warn(message, NervWarning, stacklevel=2)
     return model
 
