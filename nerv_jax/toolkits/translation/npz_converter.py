@@ -1,4 +1,4 @@
-"""`NpzConverter`: Amun's lenient view of an `.npz` as float32 matrices."""
+"""`NpzConverter`: Amun's view of an `.npz` as float32 matrices."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 class NpzConverter:
     """The members of an `.npz` as float32 matrices `[rows, columns]`, each read when asked for.
 
-    A vector comes back as `[n, 1]`, and a scalar as `[1, 1]`. A missing key gives a warning and a
-    `[0, 0]` matrix, or with `strict=True` a `MissingKeyError`. Pickled members are skipped with a
-    warning, and count as missing. Use it in a `with` block, or call `close`.
+    A vector comes back as `[n, 1]`, and a scalar as `[1, 1]`. A missing key is a `MissingKeyError`,
+    but `converter[key]` gives a `[0, 0]` matrix for an optional gain, whose key has "gamma" in it.
+    With `strict=True` that is an error too. With `strict=False` any missing key gives that matrix,
+    as in Amun, and a warning. Pickled members are skipped with a warning, and count as missing. Use
+    it in a `with` block, or call `close`.
     """
 
-    def __init__(self, path: PathLike, *, strict: bool = False) -> None:
+    def __init__(self, path: PathLike, *, strict: bool | None = None) -> None:
         self._path, self._strict = path, strict
         self._stack = ExitStack()
         self._open: Arrays | None = self._stack.enter_context(registry.open_arrays(path))
@@ -41,7 +43,7 @@ class NpzConverter:
         return iter(self._arrays.entries)
 
     def __getitem__(self, key: str) -> np.ndarray:
-        """As `get`, but a missing key with "gamma" in it, an optional gain, gives no warning."""
+        """As `get`, but a missing key with "gamma" in it, an optional gain, is empty."""
         if not self.has(key) and "gamma" in key and not self._strict:
             return np.empty((0, 0), np.float32)
         return self._first([(key, False)])
@@ -89,7 +91,7 @@ class NpzConverter:
         keys = [key for key, _ in candidates]
         message = f"{self._path} has no array {' or '.join(map(repr, keys)) or 'of no name'}."
         message += nearest(keys[0], self._arrays.entries) if keys else ""
-        if self._strict:
+        if self._strict or self._strict is None:
             raise MissingKeyError(message)
         warnings.warn(f"{message} An empty matrix is returned.", NervWarning, stacklevel=3)
         return np.empty((0, 0), np.float32)

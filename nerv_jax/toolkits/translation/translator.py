@@ -27,6 +27,7 @@ from nerv_jax.toolkits.translation.pairs import SOURCE, SentencePairs
 
 _NEEDED = ("source_embedding", "target_embedding", "logits", "attention", "loss")
 _FRAMES_A_SLOT = 64  # a batch of longer sentences has fewer slots, which bounds its memory
+_MOST_UNSPELT = 0.1  # of a model's words; an embedding may be padded by a few
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,7 +271,7 @@ def _common_traits(models: Sequence[Model]) -> tuple[list[int], bool]:
 
 
 def _check_fit(vocabs: Sequence[WordIds], sizes: list[int]) -> None:
-    """Nematus lists more words than it trains on, so a size that differs is only a warning."""
+    """Nematus lists more words than it trains on, so a longer vocabulary is only a warning."""
     if sizes[0] != sizes[1] and [words.size for words in vocabs] == sizes[::-1]:
         raise UsageError(
             f"The model has {sizes[0]} source and {sizes[1]} target words, so the vocabularies "
@@ -281,6 +282,11 @@ def _check_fit(vocabs: Sequence[WordIds], sizes: list[int]) -> None:
         repair = "Check that it is the one that the model was trained with."
         if max(words.eos, words.unk) >= size:
             raise DataError(f"{misfit} {side} words, without its EOS and UNK. {repair}")
+        if (unspelt := words.unspelt(size)) > _MOST_UNSPELT * size:
+            raise DataError(
+                f"The vocabulary {words.path} lacks {unspelt} of the model's {size} {side} words. "
+                f"{repair} If training never used those ids, list a made-up word for each."
+            )
         if words.size > size:
             message = f"{misfit} {side} words; the rest count as unknown, as is usual in Nematus."
         elif words.size < size:

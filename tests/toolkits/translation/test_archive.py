@@ -89,16 +89,29 @@ def test_old_dropout_scales_the_weights_once_also_when_saved_in_place(tmp_path):
     expected["ff_logit_W"] = 0.5 * weights["Wemb_dec"].T
     model = nj.load_model(path)
     assert_close(score(model), Plain(expected).forced(SOURCE, TARGET)[0])
-    with pytest.warns(NervWarning, match="scales them when it runs"):
+    with pytest.raises(FormatError, match="scales its weights when it runs"):
         nj.convert(path, tmp_path / "copy.safetensors")
+    with pytest.raises(FormatError, match="would be lost"):
+        nj.convert(path, tmp_path / "half.npz", dtype="float16")
     nj.convert(path, tmp_path / "copy.npz")
+    nj.convert(tmp_path / "copy.npz", tmp_path / "copy.safetensors")
+    nj.convert(tmp_path / "copy.safetensors", tmp_path / "back.npz")
     nj.save_model(tmp_path / "bare.npz", nj.Model(model.network, model.params))
-    for copy in ("copy.npz", "bare.npz"):
+    for copy in ("copy.npz", "back.npz", "bare.npz"):
         assert_close(score(nj.load_model(tmp_path / copy)), score(model))
     nj.save_model(path, model, overwrite=True)
     assert_same_model(nj.load_model(path), model)
     path = write_model(tmp_path, weights, nematus=options | {"model_version": 0.1})
     assert_close(nj.load_model(path).params["encoder_U"], weights["encoder_U"])
+
+
+def test_a_direction_given_beside_the_file_is_not_lost(tmp_path):
+    path = write_model(tmp_path, make_weights())
+    (tmp_path / "model.npz.yml").write_text("right-left: true")
+    nj.convert(path, tmp_path / "copy.npz")
+    assert_same_model(nj.load_model(tmp_path / "copy.npz"), nj.load_model(path))
+    with pytest.raises(FormatError, match="right to left"):
+        nj.convert(path, tmp_path / "copy.safetensors")
 
 
 @pytest.mark.parametrize("norm", ["amun", "nematus"])

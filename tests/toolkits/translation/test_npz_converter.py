@@ -57,11 +57,11 @@ def test_first_of_takes_the_first_key_that_is_there(archive):
 @pytest.mark.parametrize(
     "look_up", [lambda m: m["W"], lambda m: m.get("gamma"), lambda m: m.first_of([("gamma", True)])]
 )
-def test_a_missing_key_warns_or_if_strict_raises(archive, look_up):
+def test_a_missing_key_is_empty_only_if_asked_for(archive, look_up):
     path = archive(b=ramp(1))
-    with nj.NpzConverter(path) as model, pytest.warns(errors.NervWarning, match="has no array"):
+    with nj.NpzConverter(path, strict=False) as model, pytest.warns(errors.NervWarning):
         assert look_up(model).shape == (0, 0)
-    with nj.NpzConverter(path, strict=True) as model, pytest.raises(KeyError, match="has no array"):
+    with nj.NpzConverter(path) as model, pytest.raises(KeyError, match="has no array"):
         look_up(model)
 
 

@@ -141,9 +141,14 @@ def test_the_blockwise_top_is_the_plain_top(seed, levels):
 def test_a_vocabulary_that_does_not_fit_is_reported(tmp_path, model, vocabs):
     with pytest.raises(UsageError, match="swapped"):
         Translator(model, vocabs[::-1])
-    for size, message in ((20, "count as unknown"), (5, "no spelling")):
+    for size, message in ((20, "count as unknown"), (10, "no spelling")):
         with pytest.warns(NervWarning, match=f"source.yml has {size} ids.* 11 source.*{message}"):
             Translator(model, write_vocabs(tmp_path, size))
+    with pytest.raises(DataError, match="lacks 6 of the model's 11 source words"):
+        Translator(model, write_vocabs(tmp_path, 5))
+    (tmp_path / "gaps.yml").write_text("</s>: 0\n<unk>: 1\nlast: 12\n")
+    with pytest.raises(DataError, match="lacks 10 of the model's 13 target words"):
+        Translator(model, [write_vocabs(tmp_path)[0], tmp_path / "gaps.yml"])
     (tmp_path / "late.txt").write_text("\n".join([*map(str, range(20)), "</s>", "<unk>"]))
     with pytest.raises(DataError, match=r"late\.txt .* without its EOS"):
         Translator(model, [vocabs[0], tmp_path / "late.txt"])

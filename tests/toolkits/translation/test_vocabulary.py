@@ -69,6 +69,7 @@ def test_what_other_writers_wrote_is_read_back(tmp_path, some):
     [
         ("v.json", '{"eos": 0, "UNK": 1, "</s>": 2, "<unk>": 3}', (0, 1)),
         ("v.json", '{"<EOS>": 0, "<UNK>": 1}', (0, 1)),
+        ("v.json", '{"<eos>": 0, "[UNK]": 1}', (0, 1)),
         ("v.yml", "a: 2\n</s>: 3", (0, 1)),
         ("v.yml", "a: 0\nb: 1\n<unk>: 2\n</s>: 3", (3, 2)),
         ("v.vocab", "<unk>\n<s>\n</s>\n", (2, 0)),
@@ -87,7 +88,7 @@ def test_only_spaces_split_and_ids_beyond_the_model_are_unknown(tmp_path):
 
 def test_a_word_that_is_not_utf8_is_kept_and_reported(tmp_path):
     with pytest.warns(NervWarning, match="line 3: a word is not UTF-8"):
-        vocabulary = load(tmp_path, "v.yml", b"</s>: 0\n<unk>: 1\n\xe4: 2\nb: 3\n")
+        vocabulary = load(tmp_path, "v.yml", b"</s>: 0\n<unk>: 1\n\xe4: 2\nb: 3\n\xc3\xbc: 4\n")
     assert vocabulary.decode([2, 3]).encode(errors="surrogateescape") == b"\xe4 b"
 
 
@@ -95,6 +96,11 @@ def test_a_word_that_is_not_utf8_is_kept_and_reported(tmp_path):
     ("name", "text", "message"),
     [
         ("v.pkl", pickle.dumps({"eos": 0}), "pickles are never loaded"),
+        ("v.txt", b"</s>\n<unk>\nf\xfcr\nb\n", "line 3: .* Latin-1"),
+        ("v.json", '{"eos": 0, "the": 1}', "id 1 belongs to the word 'the'"),
+        ("v.json", '{"the": 0, "UNK": 1}', "id 0 belongs to the word 'the'"),
+        ("v.csv", "</s>,9\n<unk>,4\n", "not the ids 0 to 1"),
+        ("v.csv", "word\n</s>\n<unk>\na\n", "'word' looks like a heading"),
         ("v.txt", "</s>\n \n<unk>\n", "line 2 is empty"),
         ("v.txt", "</s>\n<unk>\na\na\n", "line 4: 'a' has the ids 2 and 3"),
         ("v.txt", "</s>: 0\n<unk>: 1\n", "no line '</s>'"),
@@ -122,9 +128,16 @@ def test_later_nematus_has_its_unknown_word_after_go(tmp_path):
         assert vocabulary.decode([9]) == "<UNK>"
 
 
-def test_an_ordinary_word_in_the_place_of_the_unknown_one_is_named(tmp_path):
-    with pytest.warns(NervWarning, match="id 1 of 'the' stands for it"):
-        load(tmp_path, "v.json", '{"eos": 0, "the": 1}')
+@pytest.mark.parametrize(
+    "text",
+    [
+        '</s>\n<unk>\n,\n"\n',
+        '</s>\n<unk>\n","\n""""\n',
+        'word;id\n"""";3\n</s>;0\n;\n<unk>;1\n,;2\n',
+    ],
+)
+def test_a_list_reads_alike_from_a_spreadsheet(tmp_path, text):
+    assert_words(load(tmp_path, "v.csv", text), ["</s>", "<unk>", ",", '"'])
 
 
 @pytest.mark.parametrize("line", ["the 5", "the\t-3.5", "   5 the"])

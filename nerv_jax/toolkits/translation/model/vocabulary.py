@@ -11,6 +11,7 @@ import numpy as np
 import yaml
 
 from nerv_jax.errors import FormatError, NervWarning
+from nerv_jax.files import tables
 from nerv_jax.files.paths import PathLike, existing
 from nerv_jax.files.text import read_lines
 
@@ -25,6 +26,8 @@ _FLOW_STYLE = re.compile(r"(?:\s|#.*\n|---)*+\{")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # these take every scalar as text
 # Ids 0 and 1 in early Nematus and in Marian, and the words of later Nematus, where 1 is <GO>.
 _SPECIAL = (("eos", "</s>", "<EOS>"), ("UNK", "<unk>", "<UNK>"))
+_RESPELT = (r"(?i)[<\[_]*(eos|/s)[>\]_]*", r"(?i)[<\[_]*unk[>\]_]*|<(unknown|oov)>")
+_STRAY = re.compile("[\udc80-\udcff]")
 _COUNTED = re.compile(r"[0-9]++[ \t]++[^ \t]++|[^ \t]++(?<!.:)[ \t]++[-+.0-9eE]++")
 
 
@@ -60,6 +63,10 @@ class WordIds:
         unknown = self._words.get(self.unk, "<unk>")
         return re.sub("[\r\n]", " ", " ".join(self._words.get(id, unknown) for id in ids))
 
+    def unspelt(self, limit: int) -> int:
+        """How many ids below `limit` have no word."""
+        return limit - sum(id < limit for id in {*self._words, self.eos, self.unk})
+
     def _special(self, usual: int, *, has_ids: bool) -> int:
         early, marian, later = _SPECIAL[usual]
         if has_ids and self._words.get(usual) in (early, marian):
@@ -76,12 +83,12 @@ class WordIds:
                 f"{self.path} has no line {marian!r}, which a vocabulary of one word a line needs. "
                 "If the file gives ids, its name must end in .yml, .yaml or .json."
             )
-        warnings.warn(
-            f"{self.path} has no {marian!r}, so the id {usual} of {self._words[usual]!r:.60} "
-            "stands for it. Check that it is the vocabulary that the model was trained with.",
-            NervWarning,
-            stacklevel=2,
-        )
+        if not re.fullmatch(_RESPELT[usual], self._words[usual]):
+            raise FormatError(
+                f"{self.path} has no {marian!r}, and its usual id {usual} belongs to the word "
+                f"{self._words[usual]!r:.60}. Give the vocabulary that the model was trained with, "
+                f"or list {marian!r} with its id."
+            )
         return usual
 
 
@@ -99,15 +106,36 @@ def _text(path: Path, suffix: str) -> str:
     lines = list(read_lines(path, universal_newlines=False, stray_bytes=True))
     # A lone CR is part of a word, unless the file ends its lines in no other way.
     text = lines[0].replace("\r", "\n") if len(lines) == 1 else "\n".join(lines)
-    if stray := re.search("[\udc80-\udcff]", text):
+    if stray := _STRAY.search(text):
         line = text.count("\n", 0, stray.start()) + 1
         message = f"{path}, line {line}: a word is not UTF-8, so no input will match it."
-        warnings.warn(f"{message} If the file is in Latin-1, save it as UTF-8.", NervWarning, 2)
+        runs = re.findall(r"[^\x00-\x7f]++", text)
+        if 2 * sum(bool(_STRAY.search(run)) for run in runs) > len(runs):
+            raise FormatError(
+                f"{message} The same holds for most of its words beyond ASCII, so the file is in "
+                "Latin-1 or another code page. Save it as UTF-8."
+            )
+        warnings.warn(message, NervWarning, stacklevel=2)
     return text
 
 
 def _line_entries(text: str, path: Path) -> Iterator[_Entry]:
-    for id, word in enumerate(text.rstrip("\n \t").split("\n") if text else []):
+    lines = text.split("\n")
+    if {"</s>", "<EOS>"}.isdisjoint(lines) and (found := tables.entries(lines, path)):
+        if (words := tables.in_order_of_ids(found)) is None:
+            raise FormatError(
+                f"{path}: the numbers beside its words are not the ids 0 to {len(found) - 1}. "
+                "List the words alone, in the order of their ids."
+            )
+        yield from ((word, id, "") for id, word in enumerate(words))
+        return
+    text = "\n".join(tables.column(lines)).rstrip("\n \t")
+    if heading := re.match(r"([^\W\d][\w ]*+)\n(</s>\n<unk>|<EOS>\n<GO>)\n", text):
+        raise FormatError(
+            f"{path}, line 1: {heading[1]!r:.60} looks like a heading, which would shift every id. "
+            "Remove it; if it is a word, give the vocabulary as JSON or YAML."
+        )
+    for id, word in enumerate(text.split("\n") if text else []):
         if not word.strip(" \t"):
             raise FormatError(f"{path}, line {id + 1} is empty. Each line holds the word of an id.")
         if _COUNTED.fullmatch(word.strip(" \t")):
