@@ -176,8 +176,12 @@ def test_a_bad_table_is_explained(build, message):
 
 
 def test_an_unknown_setting_is_not_passed_over_in_silence():
-    with pytest.warns(errors.NervWarning, match="'clipp' is ignored. Did you mean 'clip'"):
+    with pytest.raises(errors.WiringError, match="Did you mean 'clip'"):
         alone("AffineRecurrent", [3, 3], [3], clipp=1)
+    with pytest.raises(errors.WiringError, match="takes no activation"):
+        alone("Affine", [3], [3], activation="nerv.TanhLayer")
+    with pytest.warns(errors.NervWarning, match="'note' is ignored"):
+        assert alone("AffineRecurrent", [3, 3], [3], clip=1, note="").layers["l"].clip == 1
 
 
 def trained(network, params, ports, batch_size, lrate, momentum, wcost, frame_weights):

@@ -1,12 +1,13 @@
 """NERV's layer tables and connection lists, checked and brought to one form."""
 
+import difflib
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nerv_jax.errors import NervWarning, WiringError, listing, nearest
+from nerv_jax.errors import NervWarning, WiringError, listing
 from nerv_jax.graph.connections import as_connection
 
 SUB_LAYERS = ("sub_layers", "lrepo", "layer_repo")
@@ -96,12 +97,23 @@ def _spec(kind: str, id: str, settings: Any) -> Spec:
         widths = settings.get(key)
         if not isinstance(widths, list | tuple) or not widths or not all(map(_is_width, widths)):
             raise WiringError(f"Layer {id!r} needs {key}, a list of one width a port, such as [3].")
-    if unknown := [key for key in settings if key not in _SETTINGS]:
-        hint = nearest(unknown[0], _SETTINGS)
-        message = f"Layer {id!r}: {listing(unknown)} is ignored.{hint if 'mean' in hint else ''}"
-        warnings.warn(message, NervWarning, stacklevel=2)
+    _check_names(kind, id, settings)
     dim_in, dim_out = (tuple(map(int, settings[key])) for key in ("dim_in", "dim_out"))
     return Spec(kind, id, dim_in, dim_out, bound, settings)
+
+
+def _check_names(kind: str, id: str, settings: Mapping[str, Any]) -> None:
+    """NERV passes over a setting that it does not know, but a mistyped one was meant to count."""
+    if settings.get("activation") and not kind.endswith("RNNLayer"):
+        raise WiringError(
+            f"Layer {id!r} ({kind}) takes no activation. Connect one as a layer of its own."
+        )
+    unknown = [key for key in settings if key not in _SETTINGS]
+    for key in unknown:
+        if meant := difflib.get_close_matches(str(key).lower(), _SETTINGS, n=1, cutoff=0.7):
+            raise WiringError(f"Layer {id!r} has no setting {key!r}. Did you mean {meant[0]!r}?")
+    if unknown:
+        warnings.warn(f"Layer {id!r}: {listing(unknown)} is ignored.", NervWarning, stacklevel=2)
 
 
 def _is_width(value: Any) -> bool:
