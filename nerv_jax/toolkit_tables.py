@@ -68,6 +68,7 @@ FUNCTIONS = {
     "model_config.layers": "paddle.builder.network:build_network",
     "opt_config without a method": "paddle.builder.optimizer:build_paddle_optimizer",
     "a config script": "paddle.script.runner:run_script",
+    "a script's guess": "paddle.years:GuessedDefault",
     "train --model": "speech.fine_tune:fine_tune",
     "score --source": "translation.translator:Translator",
 }

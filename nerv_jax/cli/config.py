@@ -1,6 +1,7 @@
 """`nerv-jax config`."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -31,18 +32,22 @@ def config(
     from nerv_jax.config.conversion import convert_config
     from nerv_jax.errors import UsageError
     from nerv_jax.files.atomic import write_bytes
+    from nerv_jax.toolkit_tables import function_for
 
     if to == "binary" and out is None and sys.stdout.isatty():
         raise UsageError("Binary would garble the terminal. Give --out FILE, or redirect it.")
-    data = convert_config(
-        file,
-        to,
-        message=message,
-        era=era,
-        drop_unknown=drop_unknown,
-        allow_script=allow_script,
-        config_args=config_args,
-    )
+    with warnings.catch_warnings():
+        if allow_script:  # the converted config would state a guess as a fact
+            warnings.simplefilter("error", function_for("a script's guess"))
+        data = convert_config(
+            file,
+            to,
+            message=message,
+            era=era,
+            drop_unknown=drop_unknown,
+            allow_script=allow_script,
+            config_args=config_args,
+        )
     if out is None:
         sys.stdout.buffer.write(data)
         sys.stdout.flush()

@@ -3,11 +3,12 @@ import io
 import struct
 import tarfile
 
+import jax
 import numpy as np
 import pytest
 
 import nerv_jax as nj
-from nerv_jax.errors import ConfigError, FormatError, NervWarning, ParamError, TargetExistsError
+from nerv_jax.errors import ConfigError, FormatError, ParamError, TargetExistsError
 from nerv_jax.toolkits.paddle.formats import paddle_model
 from tests.support import random_params
 from tests.toolkits.paddle.support import CLASSIFIER, config_of
@@ -65,13 +66,24 @@ def test_sparse_parameters_are_read_dense_and_written_sparse(tmp_path, layout, i
     config = fc_config(size=3, is_sparse=True, format=layout)
     data = merged(config, record([1, 2, 3]) + np.array(indices, "<i4").tobytes())
     (tmp_path / "a").write_bytes(data)
-    with pytest.warns(NervWarning, match="'w' are dense here"):
-        model = nj.load_model(tmp_path / "a")
+    model = nj.load_model(tmp_path / "a")
     assert model.params["w"].tolist() == WEIGHT.tolist()
     nj.save_model(tmp_path / "b.paddle", model)
     assert (tmp_path / "b.paddle").read_bytes() == data
     with pytest.raises(FormatError, match="room for 3 values, but 6"):
         nj.save_model(tmp_path / "c.paddle", dataclasses.replace(model, params={"w": WEIGHT + 1}))
+
+
+def test_a_sparse_parameter_stays_sparse_in_training(tmp_path):
+    model = paddle_model(fc_config(size=3, is_sparse=True), {"w": WEIGHT})
+    assert np.count_nonzero(model.network.init(jax.random.key(0))["w"]) == 3
+    gradient = jax.grad(lambda p: model.network.apply(p, [np.ones((1, 1, 2), "f")])[0][0].sum())
+    tuned = {"w": WEIGHT - 0.5 * gradient(model.params)["w"]}
+    nj.save_model(tmp_path / "a.paddle", dataclasses.replace(model, params=tuned))
+    assert nj.load_params(tmp_path / "a.paddle")["w"].tolist() == [[0.5, 0, 1.5], [0, 0, 2.5]]
+    dense = dataclasses.replace(model, network=fc_config().build())
+    nj.save_model(tmp_path / "b.paddle", dense)
+    assert nj.load_model(tmp_path / "b.paddle").params == model.params
 
 
 @pytest.mark.parametrize(("name", "format"), [("pass-00000", "paddle"), ("m.paddle", None)])

@@ -7,6 +7,7 @@ import pytest
 import nerv_jax as nj
 from nerv_jax.errors import ConfigError, NervWarning
 from tests import conformance
+from tests.support import random_params
 
 HEADER = "from paddle.trainer_config_helpers import *\n"
 
@@ -82,9 +83,29 @@ def test_siblings_are_python_2_too_and_leave_no_trace(run, tmp_path, capsys):
     assert tuple(capsys.readouterr()) == ("", "4\n")
 
 
-def test_layers_made_in_hash_order_are_warned_of(run):
-    with pytest.warns(NervWarning, match="line 2: layers are made in a loop over a dict"):
-        run("for k, n in {'a': 1, 'b': 2}.iteritems():\n  data_layer(k, n)")
+SIZES = "x, d = data_layer('x', 2), {'a': 2, 'b': 2}\n"
+
+
+def test_named_layers_may_be_made_in_hash_order(run):
+    with pytest.warns(NervWarning, match="line 3: layers are made in a loop over a dict"):
+        config = run(SIZES + "addto_layer([fc_layer(x, n, name=k) for k, n in d.iteritems()])")
+    assert {"_a.w0", "_b.w0"} < set(config.model_config.parameters)
+
+
+@pytest.mark.filterwarnings("ignore:.*loop over a dict")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for k in d: fc_layer(x, 2)",
+        "for i, k in enumerate(d): fc_layer(x, 2)",
+        "for k in d: x = fc_layer(x, 2, name=k)",
+        "concat_layer([fc_layer(x, 2, name=k) for k in d.keys()])",
+        "concat_layer({'a': x, 'b': data_layer('y', 2)}.values())",
+    ],
+)
+def test_weights_never_depend_on_hash_order(run, body):
+    with pytest.raises(ConfigError, match=r"line 3: .*ordered by hash"):
+        run(SIZES + body)
 
 
 @pytest.mark.parametrize(
@@ -115,12 +136,27 @@ def test_errors_name_the_line(run, body, cause):
         run(body)
 
 
-def test_defaults_that_changed_since_2016_are_warned_of(run):
-    with pytest.warns(NervWarning, match="A model of 2016 was trained with 5"):
-        config = run("x = data_layer('x', 4)\ncos_sim(x, x)")
-    assert config.model_config.layers[1].cos_scale == 1
-    with pytest.warns(NervWarning, match="state_act"):
-        run("lstmemory_group(data_layer('x', 4))")
+YEARLY = "x = data_layer('x', 4)\noutputs(cos_sim(x, x), lstmemory_group(x))"
+
+
+@pytest.mark.parametrize(("year", "scale", "act"), [(2016, 5, "sigmoid"), (2018, 1, "tanh")])
+def test_defaults_are_those_of_the_year(run, year, scale, act):
+    layers = {x.type: x for x in run(YEARLY, f"paddle_year={year}").model_config.layers}
+    assert (layers["cos"].cos_scale, layers["lstm_step"].active_state_type) == (scale, act)
+
+
+def test_a_guessed_default_meets_no_stored_weights_and_is_not_converted(run, tmp_path, cli):
+    with pytest.warns(NervWarning, match="5 in 2016|sigmoid in 2016"):
+        config = run(YEARLY)
+    fresh = random_params(config.model_config.build())
+    nj.save_params(tmp_path / "pass", nj.paddle_model(config, fresh).params, format="paddle")
+    for stored in (tmp_path / "pass", nj.load_params(tmp_path / "pass")):
+        for own in (config, config.model_config):
+            with pytest.raises(ConfigError, match="paddle_year=2016"):
+                nj.paddle_model(own, stored)
+    assert nj.paddle_model(run(YEARLY, "paddle_year=2018"), tmp_path / "pass").params == fresh
+    done = cli("config", tmp_path / "net.conf", "--allow-script")
+    assert done.status == 2 and "line 3: cos_sim has no scale" in done.err
 
 
 def comparable(config):
@@ -133,7 +169,7 @@ def comparable(config):
     return config
 
 
-@pytest.mark.filterwarnings("ignore:.*as in 2018")
+@pytest.mark.filterwarnings("ignore:.*in 2018")
 @pytest.mark.parametrize("case", conformance.cases("paddle", "scripts"))
 def test_paddles_scripts(case):
     folder = conformance.folder("paddle")

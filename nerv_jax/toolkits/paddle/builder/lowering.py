@@ -5,18 +5,23 @@ schedule finds the cycle. Only what works on a whole sequence within one step be
 its own, inside a `PaddleInnerSequence`.
 """
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from nerv_jax import layers
-from nerv_jax.errors import ConfigError, NervError
+from nerv_jax.errors import ConfigError, NervError, listing
 from nerv_jax.graph.connections import INPUT, OUTPUT
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.toolkits.paddle.builder.layer_types import Chain
 from nerv_jax.toolkits.paddle.builder.levels import Levels
 from nerv_jax.toolkits.paddle.builder.survey import POOLS, ROOT, SEQUENCE_COSTS, SILENT, Survey
-from nerv_jax.toolkits.paddle.layers.frames import PaddleActivation, PaddleColumns, PaddleLine
+from nerv_jax.toolkits.paddle.layers.frames import (
+    PaddleActivation,
+    PaddleColumns,
+    PaddleLine,
+    PaddleSparse,
+)
 from nerv_jax.toolkits.paddle.layers.groups import PaddleConstant, PaddleInnerSequence, PaddleRepeat
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleSpans
 
@@ -37,8 +42,15 @@ class Lowering:
         logits: for a softmax layer, the port before its activation.
     """
 
-    def __init__(self, survey: Survey, levels: Levels, scope: str = ROOT, target: str = "") -> None:
-        self.survey, self.levels = survey, levels
+    def __init__(
+        self,
+        survey: Survey,
+        levels: Levels,
+        sparse: Collection[str],
+        scope: str = ROOT,
+        target: str = "",
+    ) -> None:
+        self.survey, self.levels, self._sparse = survey, levels, sparse
         self._scope, self._target = scope, target
         self.layers: dict[str, layers.Layer] = {}
         self.feeds: dict[str, list[Link]] = {}
@@ -55,6 +67,7 @@ class Lowering:
         """Add a layer that `sources` feed, and give its name."""
         while name in self.layers or name in self.survey.layers:
             name += "'"
+        layer = self._keeping_zeros(name, layer)
         self.layers[name], self.feeds[name] = layer, [(source, 0, None) for source in sources]
         return name
 
@@ -125,6 +138,16 @@ class Lowering:
                 delay,
                 initial,
             )
+
+    def _keeping_zeros(self, name: str, layer: layers.Layer) -> layers.Layer:
+        ids = {slot: id for slot, id in layer.param_ids(name).items() if id in self._sparse}
+        if not ids or isinstance(layer, PaddleInnerSequence):  # whose own layers keep them
+            return layer
+        if isinstance(layer, layers.SequenceLayer | layers.Loss) or layer.pools:
+            raise ConfigError(
+                f"it cannot train the sparse parameter {listing(ids.values())}. Set is_static."
+            )
+        return PaddleSparse(layer, list(ids))
 
     def _next_input(self, name: str | None, axis: str | None) -> str:
         self.inputs.append(name)
@@ -221,7 +244,7 @@ class Lowering:
     def _inner_sequence(self, target: str) -> str:
         """The layer `target` of a group, with all the sequence layers that it needs in a step."""
         survey, levels = self.survey, self.levels
-        inner = Lowering(survey, levels, survey.scopes[target], target)
+        inner = Lowering(survey, levels, self._sparse, survey.scopes[target], target)
         output = inner.source(target)
         inner.close_cycles()
         names: list[Any] = inner.inputs

@@ -1,11 +1,10 @@
 """A Paddle ModelConfig as a `Network` whose parameter ids are Paddle's names."""
 
 import math
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from nerv_jax.errors import ConfigError, NervWarning, WiringError, listing
+from nerv_jax.errors import ConfigError, WiringError
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import same_shape
 from nerv_jax.layers.base import Layer
@@ -17,12 +16,12 @@ from nerv_jax.toolkits.paddle.layers.costs import COSTS
 from nerv_jax.toolkits.paddle.layers.frames import PaddleParameters
 
 
-def build_network(model: Any) -> Network:
+def build_network(model: Any, *, keep_zeros: bool = True) -> Network:
     """The network of `model`.
 
     Its inputs are `input_layer_names`, and its outputs `output_layer_names` and then any other
     costs, since Paddle trains on those too. A beam search adds an input after those: the id that
-    each of its steps reads.
+    each of its steps reads. With `keep_zeros`, sparse parameters stay sparse in training.
     """
     survey = Survey(model)
     levels = Levels(survey)
@@ -34,7 +33,9 @@ def build_network(model: Any) -> Network:
             readers[source].append(name)
     unfed = reachable(set(data) - set(inputs), readers)
 
-    lowering = Lowering(survey, levels)
+    configs = model.parameters.items()
+    sparse = {id for id, c in configs if keep_zeros and c.is_sparse and not c.is_static}
+    lowering = Lowering(survey, levels, sparse)
     for name in inputs:
         lowering.add_input(name)
     for group in survey.choices:
@@ -57,7 +58,7 @@ def build_network(model: Any) -> Network:
     while holder in lowering.layers:
         holder += "'"
     try:
-        return lowering.network(ports, {holder: _parameters(model, lowering.layers)})
+        return lowering.network(ports, {holder: _parameters(model, lowering.layers, sparse)})
     except WiringError as error:
         raise ConfigError(f"The model's layers do not fit together. {error}") from None
 
@@ -74,7 +75,9 @@ def _is_listed(name: str, outputs: list[str], survey: Survey) -> bool:
     return any(name in (output, survey.links.get(output)) for output in outputs)
 
 
-def _parameters(model: Any, layers: Mapping[str, Layer]) -> PaddleParameters:
+def _parameters(
+    model: Any, layers: Mapping[str, Layer], sparse: Collection[str]
+) -> PaddleParameters:
     configs, shapes = model.parameters, parameter_shapes(model)
     for name, layer in layers.items():
         for slot, id in layer.param_ids(name).items():
@@ -87,14 +90,6 @@ def _parameters(model: Any, layers: Mapping[str, Layer]) -> PaddleParameters:
                     f"needs {math.prod(shape)}, as {list(shape)}."
                 )
             shapes[id] = shapes[id] if same_shape(shape, shapes[id]) else shape
-    if sparse := [
-        id for id, config in configs.items() if config.is_sparse and not config.is_static
-    ]:
-        warnings.warn(
-            f"The sparse parameters {listing(sparse)} are dense here: training fills their zeros.",
-            NervWarning,
-            stacklevel=4,
-        )
     return PaddleParameters(
         [
             (
@@ -104,6 +99,7 @@ def _parameters(model: Any, layers: Mapping[str, Layer]) -> PaddleParameters:
                 c.initial_std,
                 c.initial_strategy == 1,
                 not c.is_static,
+                *[c.size] * (id in sparse),
             )
             for id, c in configs.items()
         ]

@@ -2,14 +2,13 @@
 
 import base64
 import math
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nerv_jax.config.classes import ModelConfig, TrainerConfig
 from nerv_jax.config.conversion import parse_any
 from nerv_jax.config.tables import to_table
-from nerv_jax.errors import ConfigError, FormatError, NervWarning, ParamError, listing
+from nerv_jax.errors import ConfigError, FormatError, ParamError, listing
 from nerv_jax.formats.arrays import Arrays, Entry
 
 if TYPE_CHECKING:
@@ -74,15 +73,17 @@ def config_of(model: "Model") -> Config:
 
 def taken_apart(model: "Model") -> tuple[Config, Arrays]:
     """The config that `model` came with, and its parameters in that config's order."""
+    from nerv_jax.toolkits.paddle.builder.network import build_network
+
     if "paddle" not in model.metadata:
         raise FormatError(
             "the model has no Paddle config. Make it with paddle_model(config, params), or write "
             "its parameters alone with save_params."
         )
     config = config_of(model)
-    with warnings.catch_warnings(action="ignore", category=NervWarning):  # given when it was read
-        network = model_config(config).build()
-    if network != model.network:
+    network = model.network
+    # A checkpoint may hold a network in which the sparse parameters are plain ones.
+    if all(network != build_network(model_config(config), keep_zeros=x) for x in (True, False)):
         raise FormatError(
             "the network is no longer that of its Paddle config. Write it as an Orbax folder."
         )

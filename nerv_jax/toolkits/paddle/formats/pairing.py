@@ -8,6 +8,7 @@ from nerv_jax.config.conversion import parse_any
 from nerv_jax.files.paths import PathLike, existing, os_errors
 from nerv_jax.formats import registry
 from nerv_jax.formats.arrays import Arrays
+from nerv_jax.toolkits.paddle import years
 from nerv_jax.toolkits.paddle.formats import directory, models
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def paddle_model(config: models.Config | PathLike, params: Mapping[str, Any] | P
     if not isinstance(config, models.Config):
         config = parse_any(*spellings.read_source(config), str(config), models.KINDS)
     assert isinstance(config, models.Config)
+    years.refuse_guess(config, params)
     if isinstance(params, Mapping):
         return models.assemble(config, Arrays.of(ParamRepo(params)), "The repo")
     path, names = existing(params), models.model_config(config).parameters

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import check_choice
-from nerv_jax.layers.base import Context, Layer, Param, Params, Port, numbered
+from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, numbered
 from nerv_jax.layers.dropout import check_rate
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.softmax import take_rows
@@ -58,7 +58,8 @@ _SINGULAR = ("sqrt", "log", "exponential", "reciprocal")
 class PaddleParameters(Layer):
     """Computes nothing. As a network's first layer, it says how each parameter starts.
 
-    An entry is `(id, shape, mean, spread, is_uniform, trainable)`.
+    An entry is `(id, shape, mean, spread, is_uniform, trainable)`. That of a sparse parameter ends
+    in the number of its values.
     """
 
     entries: Sequence[Any]
@@ -71,18 +72,59 @@ class PaddleParameters(Layer):
 
     def param_specs(self) -> Mapping[str, Param]:
         return {
-            id: Param(tuple(shape), functools.partial(_draw, *start), trainable, may_be_flat=True)
-            for id, shape, *start, trainable in self.entries
+            id: Param(
+                tuple(shape),
+                functools.partial(_draw, mean, spread, uniform, *count or [None]),
+                trainable,
+                may_be_flat=True,
+            )
+            for id, shape, mean, spread, uniform, trainable, *count in self.entries
         }
 
     def param_ids(self, name: str) -> dict[str, str]:
         return {entry[0]: entry[0] for entry in self.entries}
 
 
-def _draw(mean: float, spread: float, uniform: bool, key: Array, shape: tuple[int, ...]) -> Array:
+def _draw(
+    mean: float, spread: float, uniform: bool, count: int | None, key: Array, shape: tuple[int, ...]
+) -> Array:
     if uniform:
-        return jax.random.uniform(key, shape, jnp.float32, mean - spread, mean + spread)
-    return mean + spread * jax.random.normal(key, shape, jnp.float32)
+        values = jax.random.uniform(key, shape, jnp.float32, mean - spread, mean + spread)
+    else:
+        values = mean + spread * jax.random.normal(key, shape, jnp.float32)
+    if count is None:
+        return values
+    ranks = jax.random.permutation(jax.random.fold_in(key, 1), values.size)
+    return jnp.where(ranks.reshape(shape) < count, values, 0)
+
+
+@register("PaddleSparse")
+@dataclass(frozen=True)
+class PaddleSparse(Layer):
+    """`layer`, whose parameters in `slots` have no gradient where they are zero."""
+
+    layer: Layer
+    slots: Sequence[str]
+
+    @property
+    def finite(self) -> bool:  # type: ignore[override]
+        return self.layer.finite
+
+    def input_ports(self) -> Sequence[Port]:
+        return self.layer.input_ports()
+
+    def output_ports(self) -> Sequence[Port]:
+        return self.layer.output_ports()
+
+    def param_specs(self) -> Mapping[str, Param]:
+        return self.layer.param_specs()
+
+    def param_ids(self, name: str) -> dict[str, str]:
+        return self.layer.param_ids(name)
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Outputs:
+        masked = {slot: jnp.where(params[slot] == 0, 0, params[slot]) for slot in self.slots}
+        return self.layer.apply({**params, **masked}, inputs, context)
 
 
 @register("PaddleActivation")

@@ -8,7 +8,7 @@ from nerv_jax.toolkits.paddle.script.attributes import (
     bias_settings,
     weight_settings,
 )
-from nerv_jax.toolkits.paddle.script.draft import LayerOutput, require, warn_of_old_default
+from nerv_jax.toolkits.paddle.script.draft import LayerOutput, default_by_year, require
 from nerv_jax.toolkits.paddle.script.layers import Name, make_layer, named, size_of
 from nerv_jax.toolkits.paddle.script.mixed import (
     dotmul_operator,
@@ -179,8 +179,7 @@ def lstm_step_layer(
     layer_attr: Any = None,
 ) -> LayerOutput:
     """One step of `lstmemory` without its product. Its bias is the three peepholes."""
-    if state_act is None:
-        warn_of_old_default("An LSTM step", "state_act", "sigmoid", "tanh")
+    usual = "" if state_act else default_by_year("An LSTM step", "state_act", "sigmoid", "tanh")
     size = cell_size(input, 4, size)
     return make_layer(
         named(name, "lstm_step"),
@@ -191,7 +190,7 @@ def lstm_step_layer(
         bias=bias_settings(bias_attr, by_default=True),
         bias_width=3 * size,
         active_gate_type=activation_name(gate_act, "sigmoid"),
-        active_state_type=activation_name(state_act, "tanh"),
+        active_state_type=activation_name(state_act, usual),
         layer_attr=layer_attr,
     )
 

@@ -1,6 +1,7 @@
 """The config that a running script has described so far, as plain dicts."""
 
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -10,7 +11,8 @@ from typing import Any
 
 from nerv_jax.config import schema, tables
 from nerv_jax.config.schema import Message
-from nerv_jax.errors import ConfigError, NervWarning
+from nerv_jax.errors import ConfigError
+from nerv_jax.toolkits.paddle import years
 
 Table = dict[str, Any]
 
@@ -22,6 +24,16 @@ _ALWAYS_WRITTEN = (
     *("ada_rou", "delta_add_rate", "shrink_parameter_value", "adam_beta1", "adam_beta2"),
     *("adam_epsilon", "async_lagged_grad_discard_ratio"),
 )
+
+_AUTOMATIC = re.compile(r"__\w+_[0-9]+__")
+BY_HASH = (
+    "which Python 2 ordered by hash, so weights could go to the wrong layers. Use a list, in the "
+    "order of the saved model."
+)
+
+
+class HashOrdered(list[Any]):
+    """The keys, values or items of a dict, which Python 2 gave in another order."""
 
 
 @dataclass(eq=False)
@@ -62,6 +74,8 @@ def given(**fields: Any) -> Table:
 
 def listed(value: Any) -> list[Any]:
     """A list or tuple as a list, and anything else in one."""
+    is_unordered = isinstance(value, HashOrdered) and len(value) > 1
+    require(not is_unordered, f"These are the values of a dict, {BY_HASH}")
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -71,14 +85,19 @@ def require(condition: object, message: str) -> None:
         raise ConfigError(message)
 
 
-def warn_of_old_default(helper: str, argument: str, old: str, new: str) -> None:
-    """Say that a default has changed, since neither script nor parameters tell their year."""
-    warnings.warn(
-        f"{helper} has no {argument}, and gets {new} as in 2018. A model of 2016 was trained with "
-        f"{old}. Give {argument}= to say which is meant.",
-        NervWarning,
-        stacklevel=3,
-    )
+def default_by_year(helper: str, argument: str, old: Any, new: Any) -> Any:
+    """The default of 2016 or of 2018. Without a year it is the later one, as a guess."""
+    draft = CURRENT.get()
+    year = draft.arguments.get(years.ARGUMENT)
+    require(year in (None, *years.YEARS), f"{years.ARGUMENT} is 2016 or 2018, not {year!r}.")
+    if year is None:
+        draft.guess = (
+            f"{helper} has no {argument}, which was {old} in 2016 and {new} in 2018. Give it "
+            f"{argument}=, or add {years.ARGUMENT}=2016 or {years.ARGUMENT}=2018 to config_args "
+            "(--config-args)."
+        )
+        warnings.warn(draft.guess, years.GuessedDefault, stacklevel=3)
+    return old if year == "2016" else new
 
 
 def check_fields(kind: str, fields: Table, source: str) -> None:
@@ -91,6 +110,9 @@ class Draft:
 
     def __init__(self, arguments: dict[str, str]) -> None:
         self.arguments = arguments
+        self.guess = ""
+        # For each loop over a dict: its place, and the turn in which it made each of its layers.
+        self.hash_loops: list[tuple[str, dict[str, int]]] = []
         self.layers: dict[str, Table] = {}
         self.parameters: dict[str, Table] = {}
         self.evaluators: list[Table] = []
@@ -179,6 +201,12 @@ class Draft:
         """The TrainerConfig."""
         for name in self.root["input_layer_names"] + self.root["output_layer_names"]:
             require(name in self.layers, f"{source}: no layer is named {name!r}.")
+        for place, turns in self.hash_loops:
+            for name in self.layers:
+                require(
+                    not self._follows_order(name, turns),
+                    f"{place}: the layer {name!r} depends on the order of a dict or set, {BY_HASH}",
+                )
         model = {
             "type": "recurrent_nn" if len(self.sub_models) > 1 else "nn",
             "layers": self.layers.values(),
@@ -189,7 +217,20 @@ class Draft:
             "sub_models": self.sub_models,
         }
         fields = self.trainer | {"model_config": model, "opt_config": self.optimization}
-        return tables.updated(schema.message_class("TrainerConfig")(), fields, source)
+        message = tables.updated(schema.message_class("TrainerConfig")(), fields, source)
+        if self.guess:
+            years.record_guess(message, self.guess)
+        return message
+
+    def _follows_order(self, name: str, turns: dict[str, int]) -> bool:
+        """Whether a loop's order names the layer's weights, stacks it, or lines up its inputs."""
+        layer = self.layers[name]
+        read = [turns[n] for link in layer["inputs"] if (n := link["input_layer_name"]) in turns]
+        if name not in turns:
+            return len(set(read)) > 1 and read == sorted(read) and layer["type"] != "addto"
+        owned = [link.get("input_parameter_name") or "" for link in layer["inputs"]]
+        is_numbered = any(map(_AUTOMATIC.search, [*owned, layer.get("bias_parameter_name") or ""]))
+        return is_numbered or any(turn != turns[name] for turn in read)
 
 
 CURRENT: ContextVar[Draft] = ContextVar("the draft of the running script")

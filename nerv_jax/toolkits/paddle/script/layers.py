@@ -13,10 +13,10 @@ from nerv_jax.toolkits.paddle.script.draft import (
     CURRENT,
     LayerOutput,
     Table,
+    default_by_year,
     given,
     listed,
     require,
-    warn_of_old_default,
 )
 
 Name = str | None
@@ -183,8 +183,7 @@ def cos_sim(
     require(size == 1, "cos_sim is supported with size=1 only.")
     require(size_of(a) == size_of(b), "cos_sim needs two inputs of one size.")
     if scale is None:
-        warn_of_old_default("cos_sim", "scale", "5", "1")
-        scale = 1
+        scale = default_by_year("cos_sim", "scale", 5, 1)
     name = named(name, "cos_sim")
     return make_layer(name, "cos", [a, b], 1, cos_scale=scale, layer_attr=layer_attr)
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.errors import NervWarning
-from nerv_jax.toolkits.paddle.script.draft import CURRENT
+from nerv_jax.toolkits.paddle.script.draft import CURRENT, HashOrdered
 
 _DICT_METHODS = {"items", "keys", "values", "iteritems", "iterkeys", "itervalues", "has_key"}
 
@@ -91,10 +91,6 @@ class _Divisor:
         return _divide(left, self._value)
 
 
-class _HashOrdered(list[Any]):
-    """The keys, values or items of a dict, which Python 2 gave in another order."""
-
-
 def _method(owner: Any, name: str) -> Any:
     if not isinstance(owner, Mapping) or (
         name.startswith(("iter", "has")) and hasattr(owner, name)
@@ -102,23 +98,30 @@ def _method(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if name == "has_key":
         return owner.__contains__
-    kind = _HashOrdered if type(owner) is dict else list
+    kind = HashOrdered if type(owner) is dict else list
     return lambda: kind(getattr(owner, name.removeprefix("iter"))())
 
 
+def _is_hash_ordered(items: Any) -> bool:
+    return type(items) in (dict, set, HashOrdered) and len(items) > 1
+
+
 def _watch_order(items: Any, place: str) -> Any:
-    if type(items) not in (dict, set, _HashOrdered) or len(items) < 2:
+    if not _is_hash_ordered(items):
         return items
 
     def watched() -> Iterator[Any]:
-        layers = CURRENT.get().layers
-        before = len(layers)
-        yield from items
-        if len(layers) > before:
+        draft, turns = CURRENT.get(), dict[str, int]()
+        for turn, item in enumerate(items):
+            before = len(draft.layers)
+            yield item
+            made = itertools.islice(reversed(draft.layers), len(draft.layers) - before)
+            turns |= dict.fromkeys(made, turn)
+        if len(set(turns.values())) > 1:
+            draft.hash_loops.append((place, turns))
             warnings.warn(
                 f"{place}: layers are made in a loop over a dict or set, which Python 2 ordered "
-                "by hash, so their order and automatic names may differ from Paddle's. "
-                "Loop over a list in the order of the saved model.",
+                "by hash, so the config may list them in another order than Paddle's.",
                 NervWarning,
                 stacklevel=2,
             )
@@ -127,7 +130,16 @@ def _watch_order(items: Any, place: str) -> Any:
 
 
 def _listing(function: Callable[..., Any]) -> Callable[..., list[Any]]:
-    return lambda *arguments: list(function(*arguments))
+    def listing(*arguments: Any) -> list[Any]:
+        kind = HashOrdered if any(map(_is_hash_ordered, arguments)) else list
+        return kind(function(*arguments))
+
+    return listing
+
+
+def _enumerate(items: Any, start: int = 0) -> Any:
+    pairs = enumerate(items, start)
+    return HashOrdered(pairs) if _is_hash_ordered(items) else pairs
 
 
 def _round(number: float, digits: int = 0) -> float:
@@ -154,6 +166,7 @@ BUILTINS = vars(builtins) | {
     "__watch_order__": _watch_order,
     "xrange": range,
     **{function.__name__: _listing(function) for function in (range, map, filter, zip)},
+    "enumerate": _enumerate,
     "reduce": functools.reduce,
     "round": _round,
     "cmp": lambda left, right: (left > right) - (left < right),

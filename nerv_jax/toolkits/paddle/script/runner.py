@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from nerv_jax.config.schema import Message
-from nerv_jax.errors import ConfigError, NervError, nearest
+from nerv_jax.errors import ConfigError, NervError, NervWarning, nearest
 from nerv_jax.files.paths import PathLike
 from nerv_jax.files.text import read_text
 from nerv_jax.toolkits.paddle.script import (
@@ -160,7 +160,7 @@ class _Run:
             )
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in self._files]
         place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else self.path
-        if isinstance(error, NervError):
+        if isinstance(error, NervError | NervWarning):
             return f"{place}: {error}"
         if isinstance(error, NameError) and _OF_IMAGES.fullmatch(error.name or ""):
             return (
