@@ -24,8 +24,7 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _RETRIES = 5
 _DRAFT = re.compile(
-    r"\.(?P<name>.*)\.(?P<host>[0-9a-f]{8})\.(?P<process>\d{1,9})\.[0-9a-f]{8}\.draft"
-    r"(\.orbax-checkpoint-tmp.*)?",  # left by release 0.1.0
+    r"\.(?P<name>.*)\.(?P<host>[0-9a-f]{8})\.(?P<process>\d{1,9})\.[0-9a-f]{8}\.draft",
     re.DOTALL,
 )
 
@@ -274,7 +273,7 @@ def _is_abandoned(draft: re.Match[str]) -> bool:
 
 
 def _remove_drafts(folder: Path, is_wanted: Callable[[re.Match[str]], bool]) -> None:
-    for entry in folder.glob(".*.draft*"):
+    for entry in folder.glob(".*.draft"):
         if (draft := _DRAFT.fullmatch(entry.name)) and is_wanted(draft):
             remove(entry)
 

@@ -1,6 +1,7 @@
 """`ParamRepo`: an immutable mapping from id to array, and a pytree."""
 
 import copy
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
@@ -15,12 +16,25 @@ from nerv_jax.params.placement import Placement, Target, frozen, host_copy, move
 
 Metadata = Mapping[str, Mapping[str, Any]]
 
+_CLOCK = itertools.count(1)
+
+
+class _Lineage:
+    """Shared by a repo and those made from it."""
+
+    confused_at = 0  # when JAX last took one of them for a repo with other metadata
+
 
 class _Notes(Metadata):
     """Metadata by id. Lookups give copies, so nothing outside can change it."""
 
-    def __init__(self, ids: Iterable[str], entries: Metadata) -> None:
+    def __init__(self, ids: Iterable[str], entries: Metadata, *parents: Metadata) -> None:
         self._entries = {id: entries.get(id, {}) for id in ids}
+        inherited = [own.lineages for own in (entries, *parents) if isinstance(own, _Notes)]
+        self.lineages: set[_Lineage] = set().union(*inherited) or {_Lineage()}
+
+    def differ(self, other: "_Notes") -> bool:
+        return self is not other and self._entries != other._entries
 
     def __getitem__(self, id: str) -> Mapping[str, Any]:
         if id not in self._entries:
@@ -38,13 +52,31 @@ class _Notes(Metadata):
 
 
 class _Structure:
-    """A repo's tree structure: the ids decide equality, and the metadata only rides along."""
+    """A repo's tree structure: the ids decide equality, and the metadata only rides along.
+
+    So `jit` reuses one trace for repos whose metadata differs, and with it the structure of its
+    results. That shows here as a comparison, which voids the metadata of older structures.
+    """
 
     def __init__(self, ids: tuple[str, ...], notes: _Notes) -> None:
-        self.ids, self.notes = ids, notes
+        self.ids, self.notes, self._valid_at = ids, notes, next(_CLOCK)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Structure) and self.ids == other.ids
+        if not isinstance(other, _Structure) or self.ids != other.ids:
+            return False
+        if self.notes.differ(other.notes):
+            now = next(_CLOCK)
+            for structure in (self, other):  # these two stay true, as `jax.tree.map` needs
+                structure._valid_at = now
+                for lineage in structure.notes.lineages:
+                    lineage.confused_at = now
+        return True
+
+    def notes_for(self, leaves: Iterable[Any]) -> _Notes:
+        is_void = any(own.confused_at > self._valid_at for own in self.notes.lineages)
+        if is_void and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return _Notes(self.ids, {})
+        return self.notes
 
     def __hash__(self) -> int:
         return hash(self.ids)
@@ -80,13 +112,13 @@ class ParamRepo(Mapping[str, Any]):
         self._values = dict(sorted(_unique((id, _own(id, value)) for id, value in pairs).items()))
         _common_placement(self._values)
         self._require(metadata or {})
-        self._notes = _Notes(self, copy.deepcopy(metadata or {}))
+        self._notes = _Notes(self, copy.deepcopy(metadata or {}), metadata or {})
 
     @classmethod
-    def _of(cls, values: Mapping[str, Any], metadata: Metadata) -> "ParamRepo":
+    def _of(cls, values: Mapping[str, Any], metadata: Metadata, *parents: Metadata) -> "ParamRepo":
         repo = object.__new__(cls)
         repo._values = {id: values[id] for id in sorted(values)}
-        repo._notes = _Notes(repo._values, metadata)
+        repo._notes = _Notes(repo._values, metadata, *parents)
         return repo
 
     def __getitem__(self, id: str) -> Any:
@@ -160,13 +192,14 @@ class ParamRepo(Mapping[str, Any]):
         return self._of(
             {new: self[old] for new, old in old_ids.items()},
             {new: self._notes[old] for new, old in old_ids.items()},
+            self._notes,
         )
 
     def with_metadata(self, metadata: Metadata) -> "ParamRepo":
         """With the metadata of the given ids replaced."""
         self._require(metadata)
         changed = {id: copy.deepcopy(dict(entry)) for id, entry in metadata.items()}
-        return self._of(self._values, dict(self._notes) | changed)
+        return self._of(self._values, dict(self._notes) | changed, self._notes)
 
     def map(self, function: Callable[[str, Any], Any]) -> "ParamRepo":
         """`function(id, value)` for each value. Any result is allowed: masks, labels, arrays."""
@@ -186,7 +219,8 @@ class ParamRepo(Mapping[str, Any]):
         parts = [repo if isinstance(repo, ParamRepo) else ParamRepo(repo) for repo in repos]
         values = _unique(pair for part in parts for pair in part.items())
         _common_placement(values)
-        return ParamRepo._of(values, {id: part.metadata[id] for part in parts for id in part})
+        metadata = {id: part.metadata[id] for part in parts for id in part}
+        return ParamRepo._of(values, metadata, *(part.metadata for part in parts))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Structure]:
         leaves = [(jax.tree_util.DictKey(id), value) for id, value in self._values.items()]
@@ -197,7 +231,7 @@ class ParamRepo(Mapping[str, Any]):
         # No checks: JAX and Optax put placeholders, masks and scalars here.
         repo = object.__new__(cls)
         repo._values = dict(zip(structure.ids, leaves, strict=True))
-        repo._notes = structure.notes
+        repo._notes = structure.notes_for(repo._values.values())
         return repo
 
     def _require(self, ids: Iterable[str]) -> None:

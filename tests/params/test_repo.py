@@ -92,3 +92,19 @@ def test_it_works_with_optax_masks_and_labels_whatever_the_metadata(repo):
         updates, _ = optimizer.update(gradients, optimizer.init(repo))
         assert updates == nj.ParamRepo({"a.bias": 2 * ONES[0], "b.weight": ONES})
     assert jax.eval_shape(lambda r: r, repo)["b.weight"].shape == (4, 2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda repo: repo,
+        lambda repo: repo.map(lambda _, value: 2 * value),
+        lambda repo: repo.add("v", repo["w"]).rename({"v": "u"}),
+    ],
+)
+def test_jit_keeps_a_repos_metadata_and_never_gives_anothers(function):
+    first, second = (nj.ParamRepo({"w": ONES}, {"w": {"type": kind}}) for kind in "AB")
+    jitted = jax.jit(function)
+    assert [jitted(first).metadata["w"] for _ in range(3)] == [{"type": "A"}] * 3
+    assert [jitted(repo).metadata["w"] for repo in (second, nj.ParamRepo({"w": ONES}))] == [{}] * 2
+    assert jax.tree.map(jnp.add, first, second).metadata["w"] == {"type": "A"}
