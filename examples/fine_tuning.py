@@ -21,5 +21,6 @@ print("new parameters:", state.drawn)
 signs = nj.chunk_stream(x, 8, 10, targets=(previous[:, 0] > 0).astype(int))
 state, history = tuner.fit(state, signs, epochs=3)
 
+assert state.drawn == ("head.bias", "head.weight")
 assert state.params.select("lstm0.*") == trained.params.select("lstm0.*")
 assert history[-1].train_loss < 0.2  # guessing gives 0.69

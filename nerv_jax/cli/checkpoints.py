@@ -82,6 +82,9 @@ def convert(
     dtype: Annotated[
         str | None, typer.Option(help="Cast floating-point arrays, to bfloat16 for example.")
     ] = None,
+    arrays_only: Annotated[
+        bool, typer.Option("--arrays-only", help="Leave out the network and the metadata.")
+    ] = False,
     overwrite: _Overwrite = False,
 ) -> None:
     """Write a checkpoint or model in another format.
@@ -97,6 +100,7 @@ def convert(
         rename=_renames(rename or []),
         transpose=transpose,
         dtype=dtype,
+        arrays_only=arrays_only,
         overwrite=overwrite,
     )
 

@@ -8,7 +8,7 @@ from nerv_jax.errors import ParamError, UsageError
 from nerv_jax.files.atomic import steadily
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats import models, registry
-from nerv_jax.formats.arrays import Arrays
+from nerv_jax.formats.arrays import Arrays, Entry
 from nerv_jax.formats.edits import edited
 from nerv_jax.params.ids import Patterns, match_ids
 
@@ -103,6 +103,7 @@ def convert(
     rename: Mapping[str, str] | None = None,
     transpose: Patterns | None = None,
     dtype: Any = None,
+    arrays_only: bool = False,
     overwrite: bool = False,
     progress: bool = True,
 ) -> None:
@@ -111,10 +112,11 @@ def convert(
     `select`, `exclude` and `transpose` take ids or globs. `rename` maps old ids to new, with an
     optional `*` on each side (`{"encoder_*": "enc/*"}`). All four name ids as they are in
     `source`. `dtype` casts the floating-point arrays. The network goes along if the target can
-    hold it and the options leave its parameters as it needs them.
+    hold it and the options leave its parameters as it needs them. What else would be lost is an
+    error, unless `arrays_only` asks for no network and no metadata.
     """
     with models.open_source(source) as opened:
-        arrays = edited(
+        arrays, moved = edited(
             opened.arrays,
             str(source),
             select=select,
@@ -124,12 +126,17 @@ def convert(
             dtype=dtype,
         )
         with arrays.with_progress("convert", progress) as watched:
+            if arrays_only:
+                bare = {id: Entry(own.shape, own.dtype) for id, own in watched.entries.items()}
+                name = registry.name_for_target(target, format)
+                registry.write_arrays(target, name, Arrays(bare, watched.read), overwrite)
+                return
             models.write_derived(
                 target,
                 format,
                 opened,
                 watched,
-                same_layout=not rename and not transpose,
+                moved=moved,
                 same_values=dtype is None,
                 overwrite=overwrite,
             )

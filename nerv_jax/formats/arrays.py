@@ -1,7 +1,7 @@
 """Arrays that are described first and read later, which is how they pass between formats."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -42,15 +42,19 @@ class Arrays:
     """`entries` by id, and `read(ids)`, which gives a list of those arrays on the host.
 
     Arrays that are read match their entries, are in C order, and are never changed afterwards.
+    `unread` names the file's arrays of a kind that cannot be read, such as sparse tensors.
     """
 
     entries: Mapping[str, Entry]
     read: Callable[[Sequence[str]], list[np.ndarray]]
+    unread: tuple[str, ...] = ()
 
     @classmethod
-    def one_by_one(cls, entries: Mapping[str, Entry], read: Callable[[str], Any]) -> "Arrays":
+    def one_by_one(
+        cls, entries: Mapping[str, Entry], read: Callable[[str], Any], unread: Iterable[str] = ()
+    ) -> "Arrays":
         """For a source that reads one array a call."""
-        return cls(entries, lambda ids: [native(read(id)) for id in ids])
+        return cls(entries, lambda ids: [native(read(id)) for id in ids], tuple(unread))
 
     @classmethod
     def of(cls, repo: Mapping[str, Any]) -> "Arrays":
@@ -121,6 +125,14 @@ class Arrays:
         ids = list(self.entries)
         metadata = {id: entry.metadata for id, entry in self.entries.items()}
         return adopt(dict(zip(ids, self.read(ids), strict=True)), metadata)
+
+    def check_readable(self, where: str, repair: str, among: Container[str] | None = None) -> None:
+        """Refuse work that would pass over unread arrays: any, or those `among` the given ids."""
+        if lost := [id for id in self.unread if among is None or id in among]:
+            raise FormatError(
+                f"{where} holds {listing(lost)} in a form that is not read here (sparse, "
+                f"quantised, pickled or kept elsewhere). Save them as plain arrays, or {repair}."
+            )
 
     def check_held(self, title: str, objection: Callable[[str, Entry], str | None]) -> None:
         """Refuse the entries for which `objection(id, entry)` gives a reason and a repair."""

@@ -13,6 +13,7 @@ _SUFFIXES = (
     ".onnx",
 )  # fmt: skip
 _INDEX = ".index.json"
+INDEXES = (_INDEX, ".weights.json")
 
 
 def weights_file(folder: Path) -> Path | None:
@@ -24,7 +25,7 @@ def weights_file(folder: Path) -> Path | None:
     for name in (usual + end for usual in _USUAL_NAMES for end in ("", _INDEX)):
         if name in names:
             return folder / name
-    found = sorted(name for name in names if name.endswith(_INDEX)) or sorted(
+    found = sorted(name for name in names if name.endswith(INDEXES)) or sorted(
         name for name in names - {"training_args.bin"} if name.lower().endswith(_SUFFIXES)
     )
     if found and all("-of-" in name for name in found):

@@ -23,10 +23,15 @@ def edited(
     rename: Mapping[str, str] | None = None,
     transpose: Patterns | None = None,
     dtype: Any = None,
-) -> Arrays:
-    """`arrays` with the options of `convert`, which all name ids as they are in `where`."""
-    chosen = set(arrays.entries if select is None else match_ids(select, arrays.entries, where))
-    chosen -= set(match_ids(() if exclude is None else exclude, arrays.entries, where))
+) -> tuple[Arrays, set[str]]:
+    """`arrays` with the options of `convert`, which all name ids as they are in `where`.
+
+    The set has the ids of those that are renamed or transposed.
+    """
+    known = {*arrays.entries, *arrays.unread}
+    chosen = set(known if select is None else match_ids(select, known, where))
+    chosen -= set(match_ids(() if exclude is None else exclude, known, where))
+    arrays.check_readable(where, "leave them out with exclude= (--exclude)", chosen)
     entries = {id: entry for id, entry in arrays.entries.items() if id in chosen}
     where = where if len(entries) == len(arrays.entries) else f"what was chosen from {where}"
     turned = set(match_ids(() if transpose is None else transpose, entries, where))
@@ -48,7 +53,9 @@ def edited(
     def read(ids: Sequence[str]) -> list[np.ndarray]:
         return list(map(changed, ids, arrays.read(ids)))
 
-    return Arrays(entries, read).renamed(_old_ids(rename or {}, entries, where))
+    old_ids = _old_ids(rename or {}, entries, where)
+    moved = turned | {old for new, old in old_ids.items() if new != old}
+    return Arrays(entries, read).renamed(old_ids), moved
 
 
 def _old_ids(rename: Mapping[str, str], ids: Collection[str], where: str) -> dict[str, str]:

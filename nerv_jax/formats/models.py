@@ -1,15 +1,15 @@
 """Files that hold a network, and how the network follows the arrays from file to file."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nerv_jax import toolkit_tables
-from nerv_jax.errors import FormatError, NervError, NervWarning
+from nerv_jax.errors import FormatError, NervError, NervWarning, listing
 from nerv_jax.files.paths import PathLike, os_errors
 from nerv_jax.formats import orbax, registry
 from nerv_jax.formats.arrays import Arrays
@@ -18,6 +18,12 @@ from nerv_jax.formats.orbax.structure import Structure
 if TYPE_CHECKING:
     from nerv_jax.graph.model import Model
     from nerv_jax.params.repo import ParamRepo
+
+_ARRAYS_ONLY = "convert with arrays_only=True (--arrays-only)"
+
+
+class _UnreadNetwork(FormatError):
+    """The file has a network, but it does not run here."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,14 @@ def open_source(path: PathLike) -> Iterator[Source]:
         yield Source(found, name, registry.guarded(stored.arrays, found), lambda: stored.structure)
         return
     with registry.open_arrays(found) as arrays:
-        yield Source(found, name, arrays, cache(lambda: _structure(found, name, arrays)))
+        structure = cache(lambda: _structure(found, name, arrays))
+        yield Source(found, name, weights_of(arrays), structure)
+
+
+def weights_of(arrays: Arrays) -> Arrays:
+    """A family's model is whole without what its trainer pickled beside the weights."""
+    is_model = any(not family.signs.isdisjoint(arrays.entries) for family in families())
+    return replace(arrays, unread=()) if is_model else arrays
 
 
 def write_derived(
@@ -103,18 +116,35 @@ def write_derived(
     source: Source,
     arrays: Arrays,
     *,
-    same_layout: bool,
+    moved: Set[str] = frozenset(),
     same_values: bool,
     overwrite: bool,
 ) -> None:
-    """Write `arrays`, made from those of `source`, with its network if that can go along."""
+    """Write `arrays`, made from those of `source`, with its network if that can go along.
+
+    `moved` are the source's ids that were renamed or transposed.
+    """
     name = registry.name_for_target(path, format)
     writer = registry.named(name)
-    structure = source.structure() if writer.write_model else _to_rebuild(path, name, source)
-    if structure and not (same_layout and structure.fits(arrays, same_values=same_values)):
+    is_whole = not moved and arrays.entries.keys() == source.arrays.entries.keys()
+    _check_keeps_metadata(path, name, arrays)
+    try:
+        structure = source.structure() if writer.write_model else _to_rebuild(path, name, source)
+    except _UnreadNetwork as error:
+        if writer.write_model and is_whole:
+            raise FormatError(
+                f"Cannot write {path} with the network: {error} To do without it, write .npz or "
+                f".safetensors, or {_ARRAYS_ONLY}."
+            ) from None
+        structure = None
+    if structure and not structure.fits(arrays, moved, same_values=same_values):
         problem = f"the network of {source.path} does not fit the changed parameters"
         if writer.write_arrays is None:
             raise FormatError(f"Cannot write {path}: {problem}. Convert it unchanged.")
+        if is_whole:
+            raise FormatError(
+                f"Cannot write {path}: {problem}. Write .npz or .safetensors, or {_ARRAYS_ONLY}."
+            )
         warnings.warn(f"{path} gets no network: {problem}.", NervWarning, stacklevel=3)
         structure = None
     if structure is None:
@@ -125,6 +155,23 @@ def write_derived(
     else:
         name = registry.name_for_target(path, format, structure.metadata)
         write(path, name, structure.model(arrays), overwrite)
+
+
+def _check_keeps_metadata(path: PathLike, name: str, arrays: Arrays) -> None:
+    """NERV's `type` decides how a parameter trains, and Keras's settings what it computes."""
+
+    def is_lost(notes: Mapping[str, Any]) -> bool:
+        is_typed = notes.get("type") not in (None, "nerv.MatrixParam") or bool(notes.get("info"))
+        if name in ("msgpack", "marian"):
+            return is_typed or "keras" in notes
+        return name == "nerv" and "keras" in notes
+
+    needed = [id for id, entry in arrays.entries.items() if is_lost(entry.metadata)]
+    if needed:
+        raise FormatError(
+            f"Cannot write {path}: the format {name!r} has no place for the metadata of "
+            f"{listing(needed)}. Write .safetensors, .npz or Orbax, or {_ARRAYS_ONLY}."
+        )
 
 
 def _to_rebuild(path: PathLike, name: str, source: Source) -> Structure | None:
@@ -140,8 +187,9 @@ def _structure(path: Path, name: str, arrays: Arrays) -> Structure | None:
     try:
         model = read(path, name)
     except NervError as error:  # a variant that does not run here, or a lack of its config
-        warnings.warn(f"Only the parameters are taken. {error}", NervWarning, stacklevel=2)
-        return None
+        if "holds no network" in str(error):  # as a pass directory without a config
+            return None
+        raise _UnreadNetwork(str(error)) from None
     return Structure.of(model, beside=arrays)
 
 

@@ -61,7 +61,7 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
                 return _read(archive, members[id])
 
         entries = {id: member.entry for id, member in members.items() if id not in pickled}
-        yield Arrays.one_by_one(entries, read)
+        yield Arrays.one_by_one(entries, read, pickled)
 
 
 def _describe(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> _Member:

@@ -128,7 +128,7 @@ def guarded(arrays: Arrays, path: Path) -> Arrays:
         with one_reader, os_errors(path, "read"):
             return arrays.read(ids)
 
-    return Arrays(arrays.entries, read)
+    return Arrays(arrays.entries, read, arrays.unread)
 
 
 def name_for_target(path: PathLike, format: str | None, metadata: Container[str] = ()) -> str:

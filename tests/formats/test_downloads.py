@@ -48,6 +48,17 @@ def test_a_bad_index_is_refused(tmp_path, name, message):
         nj.load_params(sharded(tmp_path, {"a.weight": name}))
 
 
+def test_hdf5_shards_may_drop_the_models_name(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    arrays = {"bert/a/kernel:0": ramp(2), "bert/b/kernel:0": ramp(3)}
+    files = {id: f"tf_model-{n}-of-2.h5" for n, id in enumerate(arrays)}
+    for id, name in files.items():
+        with h5py.File(tmp_path / name, "w") as file:
+            file[id.removeprefix("bert/")] = arrays[id]
+    (tmp_path / "tf_model.h5.index.json").write_text(json.dumps({"weight_map": files}))
+    assert bits(nj.load_params(tmp_path)) == bits(arrays)
+
+
 def test_a_folder_means_its_usual_or_its_only_file(tmp_path):
     nj.save_params(tmp_path / "best.npz", ARRAYS)
     assert bits(nj.load_params(tmp_path)) == bits(ARRAYS)

@@ -1,5 +1,3 @@
-import logging
-
 import jax
 import numpy as np
 import pytest
@@ -171,10 +169,17 @@ def test_what_is_ambiguous_is_not_guessed(theirs):
         nj.import_weights(TWO_ALIKE, linear(theirs[0], 0) | linear(theirs[1], 1))
 
 
-def test_what_is_left_over_is_reported():
+@pytest.mark.parametrize("asked", [{"exclude": ["fc2", "norm.*"]}, {"strict": False}])
+def test_what_is_left_over_is_refused_unless_it_is_asked_for(asked):
     source = linear("fc1", 0) | linear("fc2", 1, rows=5) | {"norm.weight": normal(0, 2)}
-    with pytest.warns(errors.NervWarning, match=r"our 'fc2\.bias'.*their 'fc2\.bias'"):
-        params, report = nj.import_weights(TWO_ALIKE, source)
+    with pytest.raises(errors.ParamError, match=r"our 'fc2\.bias'.*exclude=\['fc2', 'norm'\]"):
+        nj.import_weights(TWO_ALIKE, source)
+    with pytest.raises(errors.ParamError, match=r"leave their 'norm\.weight' unm"):
+        nj.import_weights(TWO_ALIKE, source, exclude="fc2")
+    with pytest.raises(KeyError, match="names no layer"):
+        nj.import_weights(TWO_ALIKE, source, exclude="fc3")
+    params, report = nj.import_weights(TWO_ALIKE, source, **asked)
+    np.testing.assert_array_equal(params["fc1.weight"], source["fc1.weight"].T)
     assert (list(params), report.missing) == (
         ["fc1.bias", "fc1.weight"],
         ("fc2.bias", "fc2.weight"),
@@ -229,11 +234,11 @@ def test_settings_that_differ_are_noticed(torch):
     with pytest.raises(errors.ParamError, match="activation='relu'"):
         nj.import_weights(chain(rnn=layers.RNN(3, 2)), torch.nn.RNN(3, 2, nonlinearity="relu"))
     norm = chain(norm=layers.LayerNorm(4))
-    with pytest.warns(errors.NervWarning, match=r"epsilon=0\.1"):
+    with pytest.raises(errors.ParamError, match=r"epsilon=0\.1"):
         nj.import_weights(norm, torch.nn.LayerNorm(4, eps=0.1))
     others = torch.nn.BatchNorm1d(4).state_dict(), torch.nn.GroupNorm(2, 4), torch.nn.RMSNorm(4)
     for other in others:
-        with pytest.raises(errors.ParamError, match="no weight at all"):
+        with pytest.raises(errors.ParamError, match="No weight at all"):
             nj.import_weights(norm, other, strict=True)
 
 
@@ -241,9 +246,10 @@ def test_a_nested_checkpoint_is_matched_by_the_names_inside_it(torch):
     model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("query", "key")})
     checkpoint = {"epoch": 3, "model": model.state_dict(), "adam": [{"step": torch.ones(())}]}
     network = chain(key=layers.Affine(2, 2), query=layers.Affine(2, 2))
-    with pytest.warns(errors.NervWarning, match="their 'adam/0/step'"):
-        params, _ = nj.import_weights(network, checkpoint, strict=True)
-    assert params == nj.import_weights(network, model)[0]
+    params, report = nj.import_weights(network, checkpoint)
+    assert (params, report.unused) == (nj.import_weights(network, model)[0], ("adam/0/step",))
+    with pytest.raises(errors.ParamError, match="their 'front/bias', 'front/weight'"):
+        nj.import_weights(network, checkpoint | {"front": torch.nn.Conv1d(2, 2, 3).state_dict()})
 
 
 @pytest.mark.parametrize("raw", ["rnn.module.weight_hh_l0_raw", "rnn.weight_hh_l0_raw"])
@@ -259,12 +265,78 @@ def test_a_weight_dropped_matrix_is_the_trained_one(raw, has_copy):
     np.testing.assert_array_equal(doubled[raw], 2 * state[raw])
 
 
-def test_an_import_of_nothing_is_loud_and_strict_refuses_any_gap(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("nerv_jax"), "handlers", [caplog.handler])
-    with pytest.warns(errors.NervWarning, match=r"no weight at all.*'x' is Affine\(2, 5\)"):
-        assert not nj.import_weights(TWO_ALIKE, linear("x", 0, rows=5))[0]
-    assert "imported nothing" in caplog.text
+def test_an_import_of_nothing_or_with_any_gap_is_refused():
+    with pytest.raises(errors.ParamError, match=r"No weight at all.*'x' is Affine\(2, 5\)"):
+        nj.import_weights(TWO_ALIKE, linear("x", 0, rows=5), strict=False)
     both = linear("fc1", 0) | linear("fc2", 1)
-    for source in (linear("x", 0, rows=5), linear("fc1", 0), both | {"gain": normal(0, 2)}):
+    nested = {f"fc{n}": {"kernel": normal(n, 2, 2), "bias": normal(n, 2)} for n in (1, 2)}
+    convolution = {"conv": {"kernel": normal(0, 3, 2, 2)}}
+    for source in (linear("fc1", 0), both | {"gain": normal(0, 2)}, nested | convolution):
         with pytest.raises(errors.ParamError, match="unmatched"):
-            nj.import_weights(TWO_ALIKE, source, strict=True)
+            nj.import_weights(TWO_ALIKE, source)
+
+
+def test_a_sparse_tensor_is_not_passed_over(torch, tmp_path):
+    state = torch.nn.Linear(2, 2).state_dict() | {"mix": torch.eye(2).to_sparse()}
+    torch.save(state, tmp_path / "x.pt")
+    network = chain(fc=layers.Affine(2, 2))
+    with pytest.raises(errors.ParamError, match="their 'mix'"):
+        nj.import_weights(network, state)
+    with pytest.warns(errors.NervWarning), pytest.raises(errors.ParamError, match="their 'mix'"):
+        nj.import_weights(network, tmp_path / "x.pt")
+
+
+@pytest.mark.parametrize("make", [lambda: layers.RNN(2, 2), lambda: layers.LayerNorm(2)])
+def test_rnns_and_norms_are_not_guessed_either(make):
+    network = chain(a=make(), b=make())
+    params = random_params(network)
+    source = nj.export_weights(network, params, names={"a": "low", "b": "high"})
+    with pytest.raises(errors.ParamError, match="Cannot tell"):
+        nj.import_weights(network, source, strict=False)
+    assert nj.import_weights(network, source, {"a": "low"})[0] == params
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        layers.LSTM(2, 2, peepholes=True),
+        layers.GRU(2, 2, reset_after=False),
+        layers.RNN(2, 2, "sigmoid"),
+        layers.Scale(2),
+    ],
+    ids=repr,
+)
+def test_an_export_leaves_out_only_what_is_named(tmp_path, layer):
+    network = chain(odd=layer, fc=layers.Affine(2, 2))
+    params = random_params(network)
+    with pytest.raises(errors.ParamError, match=r"Cannot export 'odd\."):
+        nj.export_weights(network, params, tmp_path / "x.npz")
+    with pytest.raises(errors.ParamError, match=r"our 'odd\."):
+        nj.export_weights(network, params, tmp_path / "x.npz", like=linear("fc", 0))
+    assert not list(tmp_path.iterdir())
+    for like in (None, linear("fc", 0)):
+        exported = nj.export_weights(network, params, like=like, exclude="odd")
+        assert sorted(exported) == ["fc.bias", "fc.weight"]
+        np.testing.assert_array_equal(exported["fc.weight"], params["fc.weight"].T)
+
+
+def test_an_export_is_checked_against_the_module(torch):
+    network = chain(rnn=layers.RNN(3, 2, "relu"))
+    with pytest.raises(errors.ParamError, match="activation='tanh'"):
+        nj.export_weights(network, random_params(network), like=torch.nn.RNN(3, 2))
+    model = torch.nn.Sequential(torch.nn.Embedding(7, 2), torch.nn.Linear(2, 7))
+    model[1].weight = model[0].weight
+    network = chain(embed=layers.Embedding(7, 2), out=layers.Affine(2, 7))
+    with pytest.raises(errors.ParamError, match="one tensor"):
+        nj.export_weights(network, random_params(network), like=model)
+
+
+def test_bare_flax_weights_mean_flaxs_epsilon():
+    norm, x = linen.LayerNorm(use_fast_variance=False), normal(0, 3, 2, 4) / 300
+    variables = shaken(norm.init(jax.random.key(0), x))
+    with pytest.raises(errors.ParamError, match="is 1e-06"):
+        nj.import_weights(chain(norm=layers.LayerNorm(4)), variables)
+    network = chain(norm=layers.LayerNorm(4, 1e-6))
+    assert_close(
+        run(network, nj.import_weights(network, variables)[0], x), norm.apply(variables, x)
+    )

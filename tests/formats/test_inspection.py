@@ -143,8 +143,13 @@ def test_average_refuses_what_does_not_match():
     for sources in ([], "a.npz"):
         with pytest.raises(errors.UsageError, match="a list"):
             nj.average(sources)
-    with pytest.warns(errors.NervWarning, match="'ids' holds int64"):
-        assert nj.average([{"ids": np.array([n])} for n in (1, 3)])["ids"] == 3
+    with pytest.raises(errors.ParamError, match="'w': it holds int8, and differs"):
+        nj.average([{"w": np.int8([n])} for n in (1, 3)])
+
+
+def test_average_takes_counters_and_random_states_from_the_last():
+    repos = [{"ids": np.int8([4]), "step": np.array(n), "rng_state": np.uint8([n])} for n in (1, 3)]
+    assert bits(nj.average(repos)) == bits(repos[1])
 
 
 def test_convert_selects_renames_transposes_and_casts(cli, saved, tmp_path):

@@ -135,3 +135,66 @@ def test_bad_files_and_a_missing_h5py_are_explained(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(errors.FormatError, match=r"nerv-jax\[keras\]"):
         nj.load_params(path)
+
+
+def old_file(path, arrays, version="2.1.5"):
+    with h5py.File(path, "w") as file:
+        file.attrs.update(layer_names=[b"rnn"], keras_version=version)
+        file.create_group("rnn").attrs["weight_names"] = [f"rnn/{x}:0".encode() for x in arrays]
+        for name, value in arrays.items():
+            file[f"rnn/rnn/{name}:0"] = value
+    return path
+
+
+@pytest.mark.parametrize(("kind", "order"), [("LSTM", [0, 1, 2, 3]), ("GRU", [1, 0, 2])])
+def test_cudnn_layers_give_the_outputs_of_pytorch_which_has_their_layout(tmp_path, kind, order):
+    torch = pytest.importorskip("torch")
+    cell, x = getattr(torch.nn, kind)(3, 2, batch_first=True), normal(0, 2, 5, 3)
+    w, u, b, c = (p.detach().numpy().reshape(len(order), 2, -1)[order] for p in cell.parameters())
+    arrays = {
+        "kernel": np.hstack([gate.reshape(3, 2) for gate in w]),
+        "recurrent_kernel": np.hstack(list(u)),
+        "bias": np.concatenate([b.ravel(), c.ravel()]),
+    }
+    network = nj.sequential(rnn=getattr(layers, kind)(3, 2))
+    params, _ = nj.import_weights(network, old_file(tmp_path / "w.h5", arrays))
+    assert_close(run(network, params, x), cell(torch.tensor(x))[0].detach().numpy())
+
+
+def test_bare_gates_are_hard_sigmoids_before_keras_2_3(tmp_path):
+    arrays = {"kernel": normal(0, 3, 8), "recurrent_kernel": normal(1, 2, 8), "bias": normal(2, 8)}
+    network, path = nj.sequential(rnn=layers.LSTM(3, 2)), tmp_path / "w.h5"
+    for version in ("2.0.8", "2.1.6-tf", "2.2.5"):
+        with pytest.raises(errors.ParamError, match="hard_sigmoid"):
+            nj.import_weights(network, old_file(path, arrays, version))
+    for version in ("2.2.4-tf", "2.3.0", "2.15.0"):
+        params, _ = nj.import_weights(network, old_file(path, arrays, version))
+        np.testing.assert_array_equal(params["rnn.bias"], arrays["bias"])
+
+
+def test_stacked_cells_of_keras_2_in_their_order(tmp_path):
+    cells = {"lstm_cell_9": 1, "lstm_cell_10": 2}
+    arrays = {
+        f"stacked_rnn_cells/{cell}/{name}": np.full(shape, value, "f")
+        for cell, value in cells.items()
+        for name, shape in {"kernel": (1, 4), "recurrent_kernel": (1, 4), "bias": 4}.items()
+    }
+    network = nj.sequential(a=layers.LSTM(1, 1), b=layers.LSTM(1, 1))
+    params, _ = nj.import_weights(network, old_file(tmp_path / "w.h5", arrays, "2.15.0"))
+    assert (params["a.bias"][0], params["b.bias"][0]) == (1, 2)
+
+
+@pytest.mark.slow
+def test_stacked_cells_and_shards(keras, tmp_path):
+    them, x = keras.layers, normal(0, 2, 5, 3)
+    cells = [them.LSTMCell(3), them.GRUCell(3), them.LSTMCell(3)]
+    model = built(keras, them.RNN(cells, return_sequences=True))
+    network = nj.sequential(a=layers.LSTM(3, 3), b=layers.GRU(3, 3), c=layers.LSTM(3, 3))
+    params, _ = nj.import_weights(network, model)
+    assert_close(run(network, params, x), np.asarray(model(x)))
+    model.save(tmp_path / "m.h5")
+    (tmp_path / "shards").mkdir()
+    model.save_weights(tmp_path / "shards/m.weights.json", max_shard_size=2e-7)
+    assert len(list(tmp_path.glob("shards/*.h5"))) > 3
+    for name in ("m.h5", "shards", "shards/m.weights.json"):
+        assert nj.import_weights(network, tmp_path / name)[0] == params

@@ -53,6 +53,8 @@ def test_a_training_checkpoint_opens_as_its_model(tmp_path, model):
     orbax.write_repo(tmp_path / "x", model.params.add("momentum", ramp(2)), model=model)
     assert nj.load_model(tmp_path / "x") == model
     assert "momentum" in nj.load_params(tmp_path / "x")
+    nj.convert(tmp_path / "x", tmp_path / "y", rename={"momentum": "velocity"})
+    assert nj.load_model(tmp_path / "y") == model
 
 
 def test_a_files_arrays_stay_exact_beside_a_model_that_has_them_in_another_form(tmp_path, model):
@@ -91,3 +93,31 @@ def test_a_translation_model_passes_through_every_format(tmp_path, case):
         assert nj.diff(start, packed, [id for id in nj.load_params(start) if ":" not in id]).equal
         nj.convert(packed, tmp_path / "again.bin")
         assert np.array_equal(np.fromfile(packed, "u1"), np.fromfile(tmp_path / "again.bin", "u1"))
+
+
+def test_a_network_is_dropped_from_a_checkpoint_only_on_request(tmp_path, model):
+    arrays = Arrays.of(model.params.replace({"a.bias": ramp(1, 3)}))
+    orbax.write_structured(tmp_path / "x", arrays, Structure.of(model, beside=arrays))
+    unknown = {"ff_state_W": ramp(2, 2)}  # a translation model's sign, and no such model
+    nj.save_params(tmp_path / "x.npz", unknown)
+    for source, options in (("x", {"dtype": "float16"}), ("x.npz", {})):
+        with pytest.raises(errors.FormatError, match="arrays_only=True"):
+            nj.convert(tmp_path / source, tmp_path / "y", **options)
+    nj.convert(tmp_path / "x.npz", tmp_path / "y", arrays_only=True)
+    assert bits(nj.load_params(tmp_path / "y")) == bits(unknown)
+
+
+@pytest.mark.parametrize("target", ["y.msgpack", "y.bin"])
+def test_a_nerv_type_is_dropped_only_on_request(tmp_path, target):
+    repo = nj.ParamRepo({"w": ramp(1, 2)}, {"w": {"type": "nerv.LinearTransParam"}})
+    nj.save_params(tmp_path / "x.nerv", repo)
+    with pytest.raises(errors.FormatError, match="no place for the metadata of 'w'"):
+        nj.convert(tmp_path / "x.nerv", tmp_path / target)
+    nj.convert(tmp_path / "x.nerv", tmp_path / target, arrays_only=True)
+    assert nj.load_params(tmp_path / target) == repo
+
+
+def test_a_pass_directory_without_a_config_has_no_network_to_lose(tmp_path):
+    nj.save_params(tmp_path / "pass-00001", {"w": ramp(3)}, format="paddle")
+    nj.convert(tmp_path / "pass-00001", tmp_path / "y")
+    assert nj.load_params(tmp_path / "y")["w"].ravel().tolist() == ramp(3).tolist()

@@ -116,3 +116,24 @@ def test_views_must_lie_in_their_storage(tmp_path):
     torch.save({"w": torch.ones(1).expand(2**20, 2**20)}, tmp_path / "x.pt")
     with pytest.raises(errors.FormatError, match="'w' claims"):
         nj.load_params(tmp_path / "x.pt")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.eye(2).to_sparse(),
+        lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
+        lambda: np.ones(2),
+    ],
+)
+def test_an_array_that_is_not_read_is_lost_only_by_name(tmp_path, make):
+    source, target = tmp_path / "x.pt", tmp_path / "y.npz"
+    torch.save({"w": torch.ones(2), "odd": {"a": make()}, "epoch": np.int64(3)}, source)
+    for work in (nj.convert, lambda a, _: nj.diff(a, a), lambda a, b: nj.average([a, a], b)):
+        with pytest.raises(errors.FormatError, match="holds 'odd/a' in a form"):
+            work(source, target)
+    assert not target.exists()
+    for choice in ({"exclude": "odd/*"}, {"select": "w"}):
+        nj.convert(source, target, overwrite=True, **choice)
+        assert bits(nj.load_params(target)) == bits({"w": np.ones(2, "f4")})

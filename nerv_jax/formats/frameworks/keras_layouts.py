@@ -3,6 +3,7 @@
 Its LSTM has our gate order and its `Dense` is Flax's. Its GRU has z, r, n where we have r, z, n.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ def keras_layers(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterat
             name: arrays[f"{path}/{name}"] for name in _SIGNS[sign] if f"{path}/{name}" in arrays
         }
         known, reverse = settings.get(id, {}), None
+        defaults: dict[str, Any] = {}
         if sign == "embeddings":
             readings = {"Embedding": {"weight": own[sign]}}
         elif sign == "gamma":
@@ -36,13 +38,44 @@ def keras_layers(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterat
                 "rms_scaling"
             )
             readings = {"LayerNorm": {slots[name]: own[name] for name in own}} if is_ours else {}
+            defaults["epsilon"] = 1e-3
         else:
+            if _is_cudnn(own):
+                own = _from_cudnn(own)
+            elif _has_hard_gates(known.get("version", "")):
+                defaults["recurrent_activation"] = "hard_sigmoid"
             readings = _cell(own, known)
             ways = {"forward": False, "backward": True}
-            reverse = ways.get(path.rpartition("/")[2], known.get("go_backwards") or None)
+            reverse = ways.get(path.rpartition("/")[2], known.get("go_backwards"))
         if readings:
             ids = tuple(f"{path}/{name}" for name in own)
-            yield Module(path, ids, readings, _refuse_export, reverse=reverse)
+            yield Module(path, ids, readings, _refuse_export, reverse=reverse, defaults=defaults)
+
+
+def _has_hard_gates(version: str) -> bool:
+    """True before Keras 2.3, but for "2.2.4-tf", which TensorFlow 2 wrote too."""
+    numbers = [int(x) for x in re.findall(r"[0-9]{1,9}", version)[:2]]
+    return bool(numbers) and numbers < [2, 3] and version != "2.2.4-tf"
+
+
+def _is_cudnn(own: Weights) -> bool:
+    """`CuDNNLSTM` and `CuDNNGRU` keep both biases in one vector."""
+    if len(own) < 3 or not own["kernel"].ndim == own["recurrent_kernel"].ndim == 2:
+        return False
+    hidden, width = own["recurrent_kernel"].shape
+    is_gated = hidden > 0 and own["kernel"].shape[1] == width in (3 * hidden, 4 * hidden)
+    return is_gated and own["bias"].shape == (2 * width,)
+
+
+def _from_cudnn(own: Weights) -> Weights:
+    """Each gate's matrix has the values of its transpose, poured into Keras's shape."""
+    hidden, width = own["recurrent_kernel"].shape
+
+    def turned(matrix: np.ndarray) -> np.ndarray:
+        gates = np.split(matrix, width // hidden, axis=1)
+        return np.hstack([gate.reshape(hidden, -1).T for gate in gates])
+
+    return {name: x.reshape(2, width) if name == "bias" else turned(x) for name, x in own.items()}
 
 
 def _cell(own: Weights, known: Mapping[str, Any]) -> dict[str, Weights]:
@@ -51,7 +84,8 @@ def _cell(own: Weights, known: Mapping[str, Any]) -> dict[str, Weights]:
         return {}
     width = kernel.shape[1]
     if width != 3 * len(recurrent):
-        return cell_reading(kernel, recurrent, bias, None, None)
+        first, second = bias if bias is not None and bias.shape == (2, width) else (bias, None)
+        return cell_reading(kernel, recurrent, first, second, None)
     if recurrent.shape[1] != width or (bias is not None and bias.shape[-1:] != (width,)):
         return {}
     z, r, n = np.split(np.arange(width), 3)

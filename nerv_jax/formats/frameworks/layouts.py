@@ -31,7 +31,9 @@ class Module:
             two readings, as an embedding and as a linear layer.
         stored: `(kind, our weights) -> their arrays by id`.
         reverse: whether it runs backwards, or None if the weights do not tell.
-        settings: what else is known of it, such as its activation.
+        settings: what else is known of it, such as its activation; under "unknown", what it has
+            that we cannot judge.
+        defaults: its framework's settings, where they are not ours.
         rank: its family and its place in it, if the source tells the order of its modules.
     """
 
@@ -43,11 +45,17 @@ class Module:
     reverse: bool | None = None
     suffix: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     rank: tuple[str, int] | None = None
 
     @property
     def name(self) -> str:
         return f"{self.path}[{self.suffix[1:]}]" if self.suffix else self.path
+
+    @property
+    def title(self) -> str:
+        """For messages."""
+        return repr(self.name) if self.name else "the module"
 
     @property
     def as_layer(self) -> str:
@@ -98,7 +106,11 @@ def layer_norms(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterato
             continue
         ids = {"scale": id} | ({"bias": f"{prefix}bias"} if f"{prefix}bias" in arrays else {})
         reading = {slot: arrays[own] for slot, own in ids.items()}
-        yield Module(prefix[:-1], tuple(ids.values()), {"LayerNorm": reading}, partial(_under, ids))
+        defaults = {"epsilon": 1e-6} if id.rpartition("/")[2] == "scale" else {}  # Flax's
+        stored = partial(_under, ids)
+        yield Module(
+            prefix[:-1], tuple(ids.values()), {"LayerNorm": reading}, stored, defaults=defaults
+        )
 
 
 def _under(ids: Mapping[str, str], kind: str, weights: Weights) -> Weights:

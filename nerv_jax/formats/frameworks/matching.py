@@ -1,7 +1,6 @@
 """Which of their modules belongs to which of our layers. What is not clear is never guessed."""
 
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from nerv_jax import layers
 from nerv_jax.compiler.tuning import Tuning
-from nerv_jax.errors import MissingKeyError, NervWarning, ParamError, listing, nearest
+from nerv_jax.errors import MissingKeyError, ParamError, listing, nearest
 from nerv_jax.formats.frameworks.layouts import RESET_FIRST, Module, Weights
 from nerv_jax.graph.network import Network
 
@@ -22,8 +21,6 @@ _KINDS = {
     layers.RNN: "RNN",
     layers.LayerNorm: "LayerNorm",
 }
-# Released programs left these unmatched and went on, so their ambiguity is no error.
-_LENIENT_KINDS = ("RNN", "LayerNorm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +50,16 @@ class Part:
         return weights if {s: w.shape for s, w in weights.items()} == self.shapes else None
 
 
+def in_order(network: Network) -> list[str]:
+    """The names of all layers: those that run, in that order, and then the others."""
+    return list(dict.fromkeys([*network.plan(None, Tuning()).layers, *network.layers]))
+
+
 def parts_of(
     network: Network, prefix: str = "", outer: Mapping[str, str] | None = None
 ) -> Iterator[Part]:
     """The parts that have a counterpart in the frameworks, in the order in which they run."""
-    for name in dict.fromkeys([*network.plan(None, Tuning()).layers, *network.layers]):
+    for name in in_order(network):
         layer, full = network.layers[name], prefix + name
         ids = {slot: outer[id] if outer else id for slot, id in layer.param_ids(name).items()}
         if isinstance(inner := getattr(layer, "network", None), Network):
@@ -102,7 +104,6 @@ def check_names(parts: list[Part], names: Mapping[str, str]) -> None:
 
 def match(parts: list[Part], modules: list[Module], names: Mapping[str, str]) -> dict[Part, Module]:
     """Pairs by `names`, then by equal names, then by shapes and the order of numbered modules."""
-    check_names(parts, names)
     free = sorted(modules, key=_order)
     pairs: dict[Part, Module] = {}
     for part in (part for part in parts if part.layer in names):
@@ -118,12 +119,7 @@ def match(parts: list[Part], modules: list[Module], names: Mapping[str, str]) ->
             free = [module for module in free if not _starts(module.path, layer)]
     while left:
         rivals, candidates = _contest(left[0], left, free)
-        try:
-            pairs |= _settle(rivals, candidates)
-        except ParamError as error:
-            if any(part.kind not in _LENIENT_KINDS for part in rivals):
-                raise
-            warnings.warn(str(error), NervWarning, stacklevel=3)
+        pairs |= _settle(rivals, candidates)
         left = [part for part in left if part not in rivals]
     return {part: pairs[part] for part in parts if part in pairs}
 
@@ -171,17 +167,19 @@ def _settle(parts: list[Part], modules: list[Module]) -> dict[Part, Module]:
     by_name: dict[Part, Module] = {}
     for layer in {part.layer for part in parts}:
         own = [part for part in parts if part.layer == layer]
-        by_name |= _in_order(own, [module for module in modules if _is_under(module, layer)])
+        by_name |= _paired_in_order(own, [module for module in modules if _is_under(module, layer)])
     left = [part for part in parts if part not in by_name]
     free = [module for module in modules if all(module is not m for m in by_name.values())]
     if not left:
         return by_name
-    if len({_family(module) for module in modules}) == 1 and (pairs := _in_order(parts, modules)):
+    if len({_family(module) for module in modules}) == 1 and (
+        pairs := _paired_in_order(parts, modules)
+    ):
         if all(pairs[part] is module for part, module in by_name.items()):
             return pairs
     elif not free:
         return by_name
-    elif len({_family(module) for module in free}) == 1 and (pairs := _in_order(left, free)):
+    elif len({_family(module) for module in free}) == 1 and (pairs := _paired_in_order(left, free)):
         return by_name | pairs
     raise ParamError(
         f"Cannot tell which of the modules {listing(module.name for module in modules)} belongs "
@@ -190,7 +188,7 @@ def _settle(parts: list[Part], modules: list[Module]) -> dict[Part, Module]:
     )
 
 
-def _in_order(parts: list[Part], modules: list[Module]) -> dict[Part, Module]:
+def _paired_in_order(parts: list[Part], modules: list[Module]) -> dict[Part, Module]:
     """Each part with the first module that fits it, if that uses up both; otherwise nothing."""
     pairs, free = {}, list(modules)
     for part in parts:

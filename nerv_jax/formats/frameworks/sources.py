@@ -10,35 +10,59 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nerv_jax.formats.api import load_params
+from nerv_jax.files.atomic import steadily
+from nerv_jax.files.paths import PathLike
+from nerv_jax.formats import registry
+from nerv_jax.formats.flow import Flow
+from nerv_jax.formats.frameworks import keras_models, nnx_modules, torch_modules
 from nerv_jax.formats.frameworks.layouts import Settings, Weights
 from nerv_jax.params.dtypes import NUMBERS
 from nerv_jax.params.trees import tree_to_repo
 
 
 class Source(NamedTuple):
-    """`settings` are, by id, what is known of an array's module beyond its weights."""
+    """`settings` are, by id, what is known of an array's module beyond its weights.
+
+    `unread` are the ids of sparse, quantised and other tensors that are no plain arrays.
+    """
 
     arrays: Weights
     settings: Settings
+    flow: Flow
+    unread: tuple[str, ...] = ()
 
 
 def read_source(source: Any) -> Source:
     """Anything that `import_weights` takes."""
-    keras = sys.modules.get("keras")
+    keras, torch, nnx = map(sys.modules.get, ("keras", "torch", "flax.nnx"))
     if keras and isinstance(source, keras.Model):
         with tempfile.TemporaryDirectory() as folder:
             source.save(path := Path(folder, "model.keras"))
-            return read_source(path)
+            found = read_source(path)
+        settings, flow = keras_models.completed(source, found.settings, found.flow)
+        return found._replace(settings=settings, flow=flow)
     if isinstance(source, str | os.PathLike):
-        source = load_params(source)
+        return steadily([source], lambda: _read_file(source))
     if (tensors := torch_tensors(source)) is not None:
-        arrays = {id: _from_torch(tensor) for id, tensor in tensors.items()}
-        return Source(arrays, dict(_torch_settings(source)))
+        arrays = {id: _from_torch(tensor) for id, tensor in tensors.items() if _is_plain(tensor)}
+        unread = tuple(id for id in tensors if id not in arrays)
+        if not (torch and isinstance(source, torch.nn.Module)):
+            return Source(arrays, {}, Flow(), unread)
+        settings = dict(torch_modules.settings_of(source))
+        return Source(arrays, settings, torch_modules.flow_of(source), unread)
     arrays = {id: np.asarray(value) for id, value in tree_to_repo(pytree(source)).items()}
+    if nnx and isinstance(source, nnx.Module):
+        settings = dict(nnx_modules.settings_of(source, arrays))
+        return Source(arrays, settings, nnx_modules.flow_of(source))
     notes = getattr(source, "metadata", None)
     notes = notes if isinstance(notes, Mapping) else {}
-    return Source(arrays, {id: own["keras"] for id, own in notes.items() if "keras" in own})
+    settings = {id: own["keras"] for id, own in notes.items() if "keras" in own}
+    return Source(arrays, settings, keras_models.noted_flow(settings))
+
+
+def _read_file(path: PathLike) -> Source:
+    with registry.open_arrays(path) as arrays:
+        return read_source(arrays.to_repo())._replace(unread=arrays.unread)
 
 
 def weight_dropped(arrays: Weights) -> dict[str, str]:
@@ -63,14 +87,20 @@ def torch_tensors(source: Any) -> dict[str, Any] | None:
     def walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         value = value.state_dict() if isinstance(value, torch.nn.Module) else value
         if isinstance(value, torch.Tensor):
-            name = str(value.dtype).removeprefix("torch.")
-            if value.layout == torch.strided and not value.is_meta and name in NUMBERS:
-                yield "/".join(path), value
+            yield "/".join(path), value
         elif isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from walk(item, (*path, str(key)))
 
     return dict(walk(source, ())) or None
+
+
+def tied(source: Any) -> dict[str, str]:
+    """For each id of a PyTorch tensor that an earlier id names too, that earlier one."""
+    tensors = {id: x for id, x in (torch_tensors(source) or {}).items() if _is_plain(x)}
+    places = {id: (x.data_ptr(), x.shape, x.stride()) for id, x in tensors.items()}
+    firsts = {place: id for id, place in reversed(places.items())}
+    return {id: firsts[place] for id, place in places.items() if firsts[place] != id}
 
 
 def pytree(source: Any) -> Any:
@@ -85,13 +115,6 @@ def _from_torch(tensor: Any) -> np.ndarray:
     return data.view(NUMBERS[str(tensor.dtype).removeprefix("torch.")]).reshape(tensor.shape)
 
 
-def _torch_settings(source: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    nn = sys.modules["torch"].nn
-    for path, module in source.named_modules() if isinstance(source, nn.Module) else ():
-        own: dict[str, Any] = {"class": type(module).__name__}
-        if isinstance(module, nn.RNN | nn.RNNCell):
-            own["activation"] = module.nonlinearity
-        elif isinstance(module, nn.LayerNorm):
-            own = {"class": "LayerNorm", "epsilon": module.eps}
-        for id, _ in module.named_parameters(path, recurse=False):
-            yield id, own
+def _is_plain(tensor: Any) -> bool:
+    is_dense = tensor.layout == sys.modules["torch"].strided and not tensor.is_meta
+    return is_dense and str(tensor.dtype).removeprefix("torch.") in NUMBERS

@@ -94,8 +94,10 @@ def diff(
         raise UsageError(f"The tolerance must be a number of at least 0, not {tolerance!r}.")
     names = name_of(first, "the first"), name_of(second, "the second")
     with opened(first) as left, opened(second) as right:
-        known = {*left.entries, *right.entries}
+        known = {*left.entries, *right.entries, *left.unread, *right.unread}
         chosen = sorted(known) if ids is None else match_ids(ids, known, " or ".join(names))
+        for name, side in zip(names, (left, right), strict=True):
+            side.check_readable(name, "compare the others with ids= (--select)", set(chosen))
         pairs = {
             id: (left.entries[id], right.entries[id])
             for id in chosen

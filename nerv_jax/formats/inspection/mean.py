@@ -1,6 +1,6 @@
 """`average`: the mean of several checkpoints."""
 
-import warnings
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, overload
 
 import numpy as np
 
-from nerv_jax.errors import NervWarning, ParamError, UsageError, listing
+from nerv_jax.errors import ParamError, UsageError, listing
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats import models, registry
 from nerv_jax.formats.arrays import Arrays
@@ -18,6 +18,8 @@ from nerv_jax.params.dtypes import is_float
 
 if TYPE_CHECKING:
     from nerv_jax.params.repo import ParamRepo
+
+_RANDOM_STATE = re.compile(r"(^|[/._])(p?rngs?|random_state)($|[/._])|(^|/)key$")
 
 
 @overload
@@ -42,7 +44,8 @@ def average(
     """The mean of files, repos or models with equal ids, shapes and dtypes.
 
     It is returned as a host repo, or written to `out` an array at a time, with the network of the
-    last file if it has one. Sums are in float64. Integers, text and metadata come from the last.
+    last file if it has one. Sums are in float64. Metadata, and counters such as a step, come
+    from the last. Other arrays of integers or text must be equal in all.
     """
     if is_path(sources) or isinstance(sources, Mapping) or not (given := list(sources)):
         raise UsageError("Give a list of the checkpoints to average: average([first, second]).")
@@ -60,13 +63,12 @@ def average(
         if last is None:
             registry.write_arrays(out, registry.name_for_target(out, format), mean, overwrite)
         else:
-            models.write_derived(
-                out, format, last, mean, same_layout=True, same_values=False, overwrite=overwrite
-            )
+            models.write_derived(out, format, last, mean, same_values=False, overwrite=overwrite)
     return None
 
 
 def _check_alike(name: str, part: Arrays, last_name: str, last: Arrays) -> None:
+    part.check_readable(name, "drop them with convert's exclude= (--exclude)")
     problem = f"Cannot average {name} with {last_name}"
     if unshared := sorted((set(part.entries) ^ set(last.entries)) - _records()):
         raise ParamError(
@@ -90,9 +92,13 @@ def _mean(parts: list[Arrays], id: str) -> np.ndarray:
     if is_float(dtype) or dtype.kind == "c":
         return mean_of(readers, dtype)
     value = readers[-1]()
-    if value.ndim and any(read().tobytes() != value.tobytes() for read in readers[:-1]):
-        message = f"{id!r} holds {dtype}, which is not averaged; the last checkpoint's is kept."
-        warnings.warn(message, NervWarning, stacklevel=2)
+    is_record = not value.ndim or _RANDOM_STATE.search(id)
+    if not is_record and any(read().tobytes() != value.tobytes() for read in readers[:-1]):
+        raise ParamError(
+            f"Cannot average {id!r}: it holds {dtype}, and differs between the checkpoints. "
+            "Average weights before they are quantised, or drop it with convert's exclude= "
+            "(--exclude)."
+        )
     return value
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from nerv_jax.errors import UsageError
-from nerv_jax.formats import registry
+from nerv_jax.formats import models, registry
 from nerv_jax.formats.arrays import Arrays
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def name_of(source: Checkpoint, otherwise: str) -> str:
 def opened(source: Any) -> Iterator[Arrays]:
     if is_path(source):
         with registry.open_arrays(source) as arrays:
-            yield arrays
+            yield models.weights_of(arrays)
     elif isinstance(params := getattr(source, "params", source), Mapping):
         yield Arrays.of(params)
     else:

@@ -17,11 +17,12 @@ from nerv_jax.params.dtypes import NUMBERS
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _WEIGHTS, _CONFIG = "model.weights.h5", "config.json"
 _MOST_COMPRESSION = 1032  # of deflate
-_DAMAGE = (OSError, LookupError, TypeError, AttributeError, *zips.ERRORS)
+_DAMAGE = (OSError, LookupError, TypeError, AttributeError, RecursionError, *zips.ERRORS)
 
 
 @contextmanager
-def _open_arrays(path: Path) -> Iterator[Arrays]:
+def open_arrays(path: Path, *more_shards: Path) -> Iterator[Arrays]:
+    """The weights of a file, or of the shards over which Keras 3 spread one file's tree."""
     try:
         import h5py
     except ImportError:
@@ -40,16 +41,30 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
                 config = path.with_name(_CONFIG).read_bytes()
             root = stack.enter_context(h5py.File(file, "r"))
             members: dict[str, Any] = {}
-            root.visititems(members.__setitem__)  # it follows no link to another file
+            labels: dict[str, str] = {}
+
+            def note(name: str, member: Any) -> None:
+                members[name] = member
+                if name.endswith("/vars") and "name" in member.attrs:
+                    labels[name.removesuffix("/vars")] = str(member.attrs["name"])
+
+            root.visititems(note)  # it follows no link to another file
+        for shard in more_shards:
+            with reading(shard, *_DAMAGE):
+                stack.enter_context(
+                    h5py.File(stack.enter_context(shard.open("rb")), "r")
+                ).visititems(note)
+        with reading(path, *_DAMAGE):
             sets = {name: x for name, x in members.items() if isinstance(x, h5py.Dataset)}
             dtypes = {name: own for name, x in sets.items() if (own := _dtype(x)) is not None}
             shapes = {name: checked_shape(sets[name].shape) for name in dtypes}
             config = json.loads(config or root.attrs.get("model_config", "{}"))
-            named = naming.named_weights(root, shapes, config)
+            named = naming.named_weights(root, shapes, labels, config)
             entries = {
                 id: Entry(shapes[at], dtypes[at], notes) for id, (at, notes) in named.items()
             }
-            if sum(x.nbytes for x in entries.values()) > _MOST_COMPRESSION * path.stat().st_size:
+            held = sum(own.stat().st_size for own in (path, *more_shards))
+            if sum(x.nbytes for x in entries.values()) > _MOST_COMPRESSION * held:
                 raise ValueError("its arrays claim more bytes than it can hold")
         warn_skipped(path, [name for name in sets if name not in dtypes], "not arrays of numbers")
 
@@ -58,7 +73,8 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
                 values = sets[named[id][0]][...]
             return values.view(entries[id].dtype) if values.dtype.kind == "V" else values
 
-        yield Arrays.one_by_one(entries, read)
+        unread = [name for name, x in sets.items() if x.is_virtual or x.external]
+        yield Arrays.one_by_one(entries, read, unread)
 
 
 def _dtype(dataset: Any) -> Any:
@@ -75,4 +91,4 @@ def _recognise(path: Path, head: bytes) -> bool:
     return head[30:].startswith(b"metadata.json") or _WEIGHTS in zips.names(path)
 
 
-FORMAT = Format(_recognise, _open_arrays)
+FORMAT = Format(_recognise, open_arrays)

@@ -9,12 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from nerv_jax.formats.keras.settings import children, name_of, settings_of
+from nerv_jax.formats.keras.wiring import flow_of, unwired_flow
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 _CONTAINERS = ("layers", "_layers", "_layer_checkpoint_dependencies")
-_SETTINGS = (
-    "activation", "recurrent_activation", "epsilon", "go_backwards", "reset_after", "rms_scaling",
-)  # fmt: skip
 _CELL = ("kernel", "recurrent_kernel", "bias")
 _SLOTS = {
     "dense": ("kernel", "bias"),
@@ -29,76 +29,98 @@ class _Weight(NamedTuple):
     slot: str
     layer: dict[str, Any]  # its layer's class_name and config, if known
     position: int
+    layer_name: str = ""  # where `names` has an attribute of a subclassed model in its place
 
 
-def named_weights(root: Any, shapes: Shapes, model: Any) -> dict[str, tuple[str, dict[str, Any]]]:
-    """By id, where each array is stored and its metadata. What is no weight keeps its path."""
+def named_weights(
+    root: Any, shapes: Shapes, labels: Mapping[str, str], model: Any
+) -> dict[str, tuple[str, dict[str, Any]]]:
+    """By id, where each array is stored and its metadata. What is no weight keeps its path.
+
+    `labels` are the layers' names that Keras 3 notes, by group. The first id carries the flow.
+    """
     model = model if isinstance(model, dict) else {}
     group = root.get("model_weights", root)
     is_old = "layer_names" in group.attrs or "layer_names0" in group.attrs
-    weights = list(_by_name(group, shapes, model) if is_old else _by_number(root, shapes, model))
+    weights = list(_by_name(group, shapes, model) if is_old else _by_number(labels, shapes, model))
+    version = _text(group.attrs.get("keras_version", root.attrs.get("keras_version", "")))
     uses = Counter((*weight.names, weight.slot) for weight in weights)
     found: dict[str, tuple[str, dict[str, Any]]] = {path: (path, {}) for path in shapes}
     for weight in weights:
         id = "/".join(steps := (*weight.names, weight.slot))
         if uses[steps] == 1 and id not in shapes:
             del found[weight.stored]
-            found[id] = weight.stored, {"keras": _notes(weight, model)}
+            found[id] = weight.stored, {"keras": _notes(weight, model, version)}
+    noted = [id for id, (_, notes) in found.items() if notes]
+    flow = flow_of(model) if model else unwired_flow(_weightless_classes(labels, shapes))
+    if noted and flow.steps:
+        steps_as_json = [[does, name, list(inputs), way] for does, name, inputs, way in flow.steps]
+        found[min(noted)][1]["keras"]["flow"] = {"steps": steps_as_json, "outputs": flow.outputs}
     return found
 
 
-def _notes(weight: _Weight, model: dict[str, Any]) -> dict[str, Any]:
-    layer = weight.layer
-    notes: dict[str, Any] = {}
-    while layer:  # down through Bidirectional, TimeDistributed and RNN to the cell
-        config = layer.get("config", {})
-        notes |= {name: config[name] for name in _SETTINGS if name in config}
-        notes["class"] = layer.get("class_name", "")
-        own = config.get("backward_layer") if "backward" in weight.names else None
-        layer = own or config.get("layer") or config.get("cell")
+def _weightless_classes(labels: Mapping[str, str], shapes: Shapes) -> dict[str, str]:
+    """By name, the class that the path of a layer without weights or inner layers shows."""
+    parents = {path.rsplit("/", up)[0] for path in (*labels, *shapes) for up in (1, 2)}
+    return {
+        label: re.sub(r"_[0-9]+$|_", "", found[1])
+        for group, label in labels.items()
+        if group not in parents and (found := re.search(r"(?:^|/)layers/([^/]+)$", group))
+    }
+
+
+def _notes(weight: _Weight, model: dict[str, Any], version: str) -> dict[str, Any]:
+    notes = settings_of(weight.layer, weight.names)
+    if not notes:
+        notes = {
+            key: own for key, own in (("version", version), ("name", weight.layer_name)) if own
+        }
     names = [name for name in weight.names if name not in ("forward", "backward")]
-    is_chain = model.get("class_name") == "Sequential" and len(names) == 1
+    is_chain = model.get("class_name") == "Sequential"
     family = "" if is_chain else re.sub(r"_?[0-9]+", "", "/".join(names))
     return notes | {"family": family, "position": weight.position}
 
 
-def _children(layer: dict[str, Any]) -> list[dict[str, Any]]:
-    config = layer.get("config", {})
-    return config if isinstance(config, list) else config.get("layers", [])
-
-
-def _by_number(root: Any, shapes: Shapes, model: dict[str, Any]) -> Iterator[_Weight]:
+def _by_number(
+    labels: Mapping[str, str], shapes: Shapes, model: dict[str, Any]
+) -> Iterator[_Weight]:
     groups = defaultdict[str, list[str]](list)
     for path in sorted(shapes, key=_natural):
         if found := re.fullmatch(r"(?!optimizer)(.*)/vars/[0-9]+", path):
             groups[found[1]].append(path)
-    placed = {group: _place(root, group, model) for group in groups}
+    placed = {group: _place(labels, group, model) for group in groups}
     for position, group in enumerate(sorted(groups, key=lambda own: placed[own][3])):
         names, kind, layer, _ = placed[group]
         slots = _slots(kind, [shapes[path] for path in groups[group]], layer.get("config", {}))
         for path, slot in zip(groups[group], slots, strict=False):
-            yield _Weight(path, names, slot, layer, position)
+            yield _Weight(path, names, slot, layer, position, _outer_label(labels, group))
+
+
+def _outer_label(labels: Mapping[str, str], group: str) -> str:
+    wrapped = r"([/\\](cell|layer|(for|back)ward_layer|cells[/\\][^/\\]+))+$"
+    return labels.get(re.sub(wrapped, "", group), "")
 
 
 def _place(
-    root: Any, group: str, layer: dict[str, Any]
+    labels: Mapping[str, str], group: str, layer: dict[str, Any]
 ) -> tuple[list[str], str, dict[str, Any], list[int]]:
     """A group's layer names, the class that its path shows, its config and its order."""
     names, order, kind, steps = [], [], "", re.split(r"[/\\]", group)
     for depth, step in enumerate(steps):
-        own = root.get("/".join([*steps[: depth + 1], "vars"]))
-        noted = step if own is None else str(own.attrs.get("name", step))
-        if depth and steps[depth - 1] in _CONTAINERS:
+        noted = labels.get("/".join(steps[: depth + 1]), step)
+        is_stacked = kind == "cell" and steps[depth - 1] == "cells"
+        if is_stacked or (depth and steps[depth - 1] in _CONTAINERS):
             kind = re.sub(r"_[0-9]+$|_", "", step)
             number = int(found[1]) if (found := re.search(r"_([0-9]+)$", step)) else 0
             alike = [
                 (place, child)
-                for place, child in enumerate(_children(layer))
+                for place, child in enumerate(children(layer))
                 if child.get("class_name", "").lower().replace("_", "") == kind
             ]
-            place, layer = alike[number] if number < len(alike) else (number, {})
-            names.append(str(layer.get("config", {}).get("name", noted)))
+            place, child = alike[number] if number < len(alike) else (number, {})
+            names.append(name_of(child, noted))
             order.append(place)
+            kind, layer = ("cell", layer) if is_stacked else (kind, child)
         elif step in ("forward_layer", "backward_layer"):
             names.append(step.removesuffix("_layer"))
         elif step == "cell":
@@ -106,8 +128,8 @@ def _place(
         elif step == "layer" and kind == "timedistributed":
             layer = layer.get("config", {}).get("layer", {})
             kind = layer.get("class_name", "").lower()
-        elif step not in _CONTAINERS:  # an attribute of a subclassed model
-            names.append(step)
+        elif step not in _CONTAINERS and (kind, step) != ("cell", "cells"):
+            names.append(step)  # an attribute of a subclassed model
             kind = re.sub(r"_[0-9]+$|_", "", noted)  # a layer is named for its class by default
             kind, layer = kind if kind in (*_SLOTS, "timedistributed") else "", {}
     return names, kind, layer, order
@@ -126,31 +148,52 @@ def _slots(kind: str, shapes: list[tuple[int, ...]], config: dict[str, Any]) -> 
 
 
 def _by_name(group: Any, shapes: Shapes, model: dict[str, Any]) -> Iterator[_Weight]:
-    listed = sorted((key for key in group.attrs if key.startswith("layer_names")), key=_natural)
-    order = [x.decode() if isinstance(x, bytes) else x for key in listed for x in group.attrs[key]]
-    positions = {name: position for position, name in enumerate(order)}
     prefix = f"{group.name}/".lstrip("/")
-    for path in shapes:
-        top, *steps = path.removeprefix(prefix).split("/")
-        if not path.startswith(prefix) or top not in positions or not steps:
-            continue
-        *inner, slot = steps
+    tops = {top: number for number, top in enumerate(_listed(group, "layer_names"))}
+    listed = (
+        f"{top}/{x}" for top in tops if top in group for x in _listed(group[top], "weight_names")
+    )
+    places = {prefix + path: number for number, path in enumerate(listed)}
+    paths = {
+        path: path.removeprefix(prefix).split("/") for path in shapes if path.startswith(prefix)
+    }
+    paths = {path: steps for path, steps in paths.items() if steps[0] in tops and steps[1:]}
+    ordered = sorted(paths, key=lambda path: (tops[paths[path][0]], places.get(path, 0)))
+    for position, path in enumerate(ordered):
+        top, *inner, slot = paths[path]
         inner = inner[len(inner) - inner[::-1].index(top) :] if top in inner else inner
-        names, layer = [top], _child(model, top)
+        names, layer, is_stacked = [top], _child(model, top), False
         for step in inner:
-            if way := re.match(r"(forward|backward)_", step):
+            own = _child(layer, step)
+            if step.startswith("stacked_rnn_cells"):
+                is_stacked = True
+            elif way := re.match(r"(forward|backward)_", step):
                 names.append(way[1])
-            elif own := _child(layer, step):
-                names, layer = [*names, step], own
-            elif not re.search(r"_cell(_[0-9]+)?$", step) and "layer" not in layer.get(
-                "config", {}
-            ):
+            elif is_stacked or own.get("class_name", "").endswith("Cell"):
                 names.append(step)
-        yield _Weight(path, names, re.sub(r":[0-9]+$", "", slot), layer, positions[top])
+            elif own:
+                names, layer = [*names, step], own
+            elif not re.search(r"_cell(_[0-9]+)?$", step) and not _is_wrapper(layer):
+                names.append(step)
+        yield _Weight(path, names, re.sub(r":[0-9]+$", "", slot), layer, position)
+
+
+def _is_wrapper(layer: dict[str, Any]) -> bool:
+    return any(key in layer.get("config", {}) for key in ("layer", "cell"))
+
+
+def _listed(group: Any, key: str) -> list[str]:
+    """A list of names, which Keras spreads over numbered attributes if it is long."""
+    parts = sorted((own for own in group.attrs if own.startswith(key)), key=_natural)
+    return [_text(name) for own in parts for name in group.attrs[own]]
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _child(layer: dict[str, Any], name: str) -> dict[str, Any]:
-    return next((x for x in _children(layer) if x.get("config", {}).get("name") == name), {})
+    return next((own for own in children(layer) if name_of(own) == name), {})
 
 
 def _natural(text: str) -> list[Any]:

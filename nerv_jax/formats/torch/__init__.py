@@ -61,7 +61,8 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
             ) from None
         warn_skipped(path, _skipped(leaves, tensors), "not plain tensors")
         entries = {id: tensor.entry for id, tensor in tensors.items()}
-        yield Arrays.one_by_one(entries, lambda id: _read(file, layout, tensors[id]))
+        unread = [id for id, leaf in leaves if opcodes.is_other_array(leaf)]
+        yield Arrays.one_by_one(entries, lambda id: _read(file, layout, tensors[id]), unread)
 
 
 def _zip_layout(file: IO[bytes]) -> _Layout:

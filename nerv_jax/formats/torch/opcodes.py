@@ -47,6 +47,10 @@ _HARMLESS = re.compile(
     r"|torch\.(device|serialization\._get_layout|torch_version\.TorchVersion|([\w.]+\.)?\w*Tensor)"
     r"|torch\._utils\._rebuild_\w+"
 )
+_ARRAY_MAKERS = re.compile(
+    r"tensor|torch\.(_utils\._rebuild_\w+|([\w.]+\.)?\w*Tensor)"
+    r"|numpy\.(ndarray|.*\._reconstruct|.*\._frombuffer)"
+)
 
 
 class NotPlainData(Exception):
@@ -184,6 +188,12 @@ def _mapping(pairs: Any = ()) -> dict[Any, Any]:
         fits = is_simple(key) or (type(key) is tuple and len(key) < 9 and all(map(is_simple, key)))
         result[key if fits else Other(type(key).__name__, is_known=True)] = value
     return result
+
+
+def is_other_array(value: Any) -> bool:
+    """Whether a skipped value is an array all the same: sparse, quantised, or NumPy's."""
+    is_made = isinstance(value, Other) and value.is_known
+    return is_made and bool(_ARRAY_MAKERS.fullmatch(value.name[:200]))
 
 
 def check_skippable(values: list[Any]) -> None:

@@ -1,0 +1,207 @@
+"""What a live PyTorch module tells beyond its weights: its settings, and what `forward` does."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from nerv_jax.formats.flow import CELL, CODE, INPUT, WEIGHTS, Flow
+
+_CELLS = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
+_COVERED = (*_CELLS, "Linear", "Embedding", "LayerNorm")
+# Modules, functions and methods, by their names in lower case and without underscores.
+_SAME_AS_OURS = ("relu", "tanh", "sigmoid", "silu", "gelu", "softmax", "logsoftmax")
+_JOINS = {"add": "sum", "iadd": "sum", "mul": "product", "imul": "product"}
+_KEEP_VALUES = (
+    "identity", "view", "reshape", "flatten", "unflatten", "permute", "transpose", "swapaxes", "t",
+    "squeeze", "unsqueeze", "contiguous", "clone", "detach", "to", "cpu", "cuda", "float", "long",
+    "double", "type", "typeas", "packpaddedsequence", "padpackedsequence",
+)  # fmt: skip
+# What these do depends on the axes of the input, which a module does not tell.
+_ALONG_AN_AXIS = (
+    "getitem", "getattr", "size", "mean", "sum", "max", "amax", "cat", "concat", "stack", "flip",
+    "gather", "chunk", "split", "select", "narrow", "indexselect",
+)  # fmt: skip
+
+
+def settings_of(model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """By id, the settings of a parameter's module."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        kind = _covered_class(module)
+        own: dict[str, Any] = {"class": kind or type(module).__name__}
+        if kind in ("RNN", "RNNCell"):
+            own["activation"] = module.nonlinearity
+        elif kind == "LayerNorm":
+            own["epsilon"] = module.eps
+        elif kind == "Embedding" and module.max_norm is not None:
+            own["unknown"] = [f"max_norm={module.max_norm}"]
+        elif not kind:
+            own["unknown"] = [f"the class {type(module).__name__}"]
+        for id, _ in module.named_parameters(path, recurse=False, remove_duplicate=False):
+            yield id, own
+
+
+def flow_of(model: Any) -> Flow:
+    """The whole of it if `forward` can be traced, else the pieces that can."""
+    # Tracing runs `forward`, which may assign to its module. The copy shares the tensors.
+    held = (x for own in model.modules() for x in vars(own).values())
+    tensors = (x for x in held if isinstance(x, sys.modules["torch"].Tensor))
+    shared = {id(x): x for x in chain(model.parameters(), model.buffers(), tensors)}
+    reader = _Reader(shared)
+    reader.piece(model, "", is_whole=True)
+    return reader.flow
+
+
+def _covered_class(module: Any) -> str:
+    """The class of `torch.nn` that it computes as."""
+    nn = sys.modules["torch"].nn
+    is_weight_dropped = any(id.endswith("_raw") for id, _ in module.named_parameters(recurse=False))
+    for name in _COVERED:
+        stock = getattr(nn, name)
+        if isinstance(module, stock) and (
+            is_weight_dropped or type(module).forward is stock.forward
+        ):
+            return name
+    return ""
+
+
+def _is_leaf(module: Any) -> bool:
+    if _covered_class(module) or "dropout" in type(module).__name__.lower():
+        return True
+    is_stock = type(module).__module__.startswith("torch.nn.") and not _is_container(module)
+    has_weights = any(True for _ in module.parameters(recurse=False))
+    return not any(True for _ in module.children()) and (is_stock or has_weights)
+
+
+def _is_container(module: Any) -> bool:
+    nn = sys.modules["torch"].nn
+    return isinstance(module, nn.Sequential) or type(module).forward is nn.Module.forward
+
+
+class _Reader:
+    def __init__(self, shared: dict[int, Any]) -> None:
+        self.flow = Flow()
+        self._shared = shared
+        self._may_flip = False
+        self._learned: list[bool] = []
+
+    def piece(self, module: Any, path: str, *, is_whole: bool = False) -> None:
+        """Add `module`, whose surroundings are not known unless it is the whole model."""
+        if _is_leaf(module):
+            self.flow.add(CODE, "", self._leaf(module, path, self.flow.add(CODE, "")))
+        elif graph := self._traced(module):
+            outputs = self._follow(module, graph, path, INPUT if is_whole else CODE)
+            if is_whole:
+                self.flow.outputs = outputs
+            else:
+                self.flow.add(CODE, "", *outputs)
+        elif children := list(module.named_children()):
+            self._may_flip |= not _is_container(module)
+            for name, child in children:
+                self.piece(child, _joined(path, name))
+        elif not _is_container(module):
+            self.flow.add(CODE, "", self._leaf(module, path, self.flow.add(CODE, "")))
+
+    def _traced(self, module: Any) -> Any:
+        if type(module).__module__.startswith("torch._dynamo"):  # tracing would compile it
+            return None
+        tracer = sys.modules["torch"].fx.Tracer()
+        tracer.is_leaf_module = lambda own, _: _is_leaf(own)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return tracer.trace(copy.deepcopy(module, dict(self._shared)))
+        except Exception:  # the user's code, which may raise anything when it is given no tensor
+            return None
+
+    def _follow(self, module: Any, graph: Any, path: str, start: str) -> list[int]:
+        steps: dict[Any, int] = {}
+        pairs = set()  # the nodes whose value is `(frames, more)`
+        for node in graph.nodes:
+            inputs = [steps[own] for own in node.all_input_nodes]
+            word = _word(getattr(node.target, "__name__", node.target))
+            if node.op == "output":
+                return inputs
+            if node.op == "placeholder" or not inputs:
+                steps[node] = self.flow.add(start if node.op == "placeholder" else CODE, "")
+            elif node.op == "call_module":
+                leaf = module.get_submodule(node.target)
+                steps[node] = self._leaf(leaf, _joined(path, node.target), inputs[0])
+                pairs |= {node} if _covered_class(leaf) in _CELLS else set()
+            elif word == "getitem" and node.args[0] in pairs and node.args[1] == 0:
+                steps[node] = inputs[0]
+            else:
+                steps[node] = self._call(node, word, _joined(path, node.name), inputs)
+                pairs |= {node} if word == "padpackedsequence" else set()
+        return []
+
+    def _call(self, node: Any, word: str, name: str, inputs: list[int]) -> int:
+        self._may_flip |= word in ("flip", "gather", "indexselect")
+        learned = [own for own in inputs if self._is_learned(own)]  # and no mask or length
+        operands = inputs if _JOINS.get(word) == "sum" else learned
+        if word in _JOINS and len(operands) == 2 and not node.kwargs:
+            return self.flow.add(_JOINS[word], name, *inputs)
+        axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
+        if learned and self.flow.steps[inputs[0]].does != CODE and (mode := _pooling(word, axis)):
+            return self.flow.add(mode, name, inputs[0])
+        does = _does(word, axis, node.kwargs.get("approximate"))
+        if word in _ALONG_AN_AXIS or (len(inputs) > 1 and does != "identity"):
+            return self.flow.add(CODE, "", *learned)
+        return self.flow.add(does, name, inputs[0])
+
+    def _is_learned(self, step: int) -> bool:
+        """Whether weights have a part in its value."""
+        for number in range(len(self._learned), step + 1):
+            does, _, inputs, _ = self.flow.steps[number]
+            self._learned.append(does in (WEIGHTS, CELL) or any(self._learned[x] for x in inputs))
+        return self._learned[step]
+
+    def _leaf(self, module: Any, path: str, step: int) -> int:
+        kind, reverse = _covered_class(module), None if self._may_flip else False
+        if kind.endswith("Cell"):  # its caller chooses the order of the frames
+            return self.flow.add(CELL, path, step)
+        for level in range(module.num_layers if kind in _CELLS else 0):
+            name = f"{path}[l{level}]"
+            if module.bidirectional:
+                ways = [self.flow.add(CELL, own, step) for own in (name, f"{name[:-1]}_reverse]")]
+                step = self.flow.add("concat", path, *ways)
+            else:
+                step = self.flow.add(CELL, name, step, reverse=reverse)
+        if kind in _CELLS:
+            return step
+        if any(True for _ in module.parameters()):
+            return self.flow.add(WEIGHTS, path, step)
+        word = _word(type(module).__name__)
+        if word.endswith("loss"):
+            return self.flow.add(CODE, "")
+        options = (getattr(module, option, None) for option in ("dim", "approximate"))
+        does = _does(word, *options)
+        is_stock = type(module).__module__.startswith("torch.nn.") or does == "identity"
+        return self.flow.add(does if is_stock else f"the class {type(module).__name__}", path, step)
+
+
+def _pooling(word: str, index: Any) -> str | None:
+    """The mode of `Pool` that a reduction or an index such as `[:, -1]` amounts to."""
+    if word == "getitem":
+        parts = index if isinstance(index, tuple) else (index,)
+        return "last" if [x for x in parts if x != slice(None)] == [-1] else None
+    return {"mean": "mean", "max": "max", "amax": "max"}.get(word) if index in (0, 1) else None
+
+
+def _does(word: str, axis: Any, approximate: Any) -> str:
+    if word in _KEEP_VALUES or "dropout" in word:
+        return "identity"
+    if word.endswith("softmax") and axis in (0, -2, -3):
+        return f"{word} with dim={axis}"
+    if word == "gelu" and approximate not in (None, "none"):
+        return f"gelu with approximate={approximate!r}"
+    return word if word in _SAME_AS_OURS else f"PyTorch's {word}"
+
+
+def _word(name: Any) -> str:
+    return str(name).lower().replace("_", "")
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
