@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from nerv_jax.graph.model import Model
     from nerv_jax.params.repo import ParamRepo
 
+_TRAINERS_PICKLES = ("history_errs", "zipped_params")  # as dl4mt and Nematus name them
 _ARRAYS_ONLY = "convert with arrays_only=True (--arrays-only)"
 
 
@@ -107,7 +108,8 @@ def open_source(path: PathLike) -> Iterator[Source]:
 def weights_of(arrays: Arrays) -> Arrays:
     """A family's model is whole without what its trainer pickled beside the weights."""
     is_model = any(not family.signs.isdisjoint(arrays.entries) for family in families())
-    return replace(arrays, unread=()) if is_model else arrays
+    unread = tuple(id for id in arrays.unread if not is_model and id not in _TRAINERS_PICKLES)
+    return replace(arrays, unread=unread)
 
 
 def write_derived(

@@ -48,7 +48,7 @@ def test_the_commands(cli):
     for epoch in (8, 9, 10):
         np.savez(f"epoch{epoch}.npz", w=np.float32([epoch]))
     results = [cli(*shlex.split(line)[1:]) for line in block("nerv-jax inspect").splitlines()]
-    assert [result.exit_code for result in results] == [0] * 4
+    assert [result.status for result in results] == [0] * 4
     assert nj.load_params("mean.npz")["w"].tolist() == [9]
     half = nj.load_params("half.safetensors")["encoder.w"]
     assert (half.dtype.name, half.tolist()) == ("bfloat16", [1, 1])

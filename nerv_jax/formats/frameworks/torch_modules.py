@@ -19,9 +19,10 @@ _KEEP_VALUES = (
     "squeeze", "unsqueeze", "contiguous", "clone", "detach", "to", "cpu", "cuda", "float", "long",
     "double", "type", "typeas", "packpaddedsequence", "padpackedsequence",
 )  # fmt: skip
+_DESCRIPTIONS = ("shape", "dtype", "device")
 # What these do depends on the axes of the input, which a module does not tell.
 _ALONG_AN_AXIS = (
-    "getitem", "getattr", "size", "mean", "sum", "max", "amax", "cat", "concat", "stack", "flip",
+    "getitem", "getattr", "mean", "sum", "max", "amax", "cat", "concat", "stack", "flip",
     "gather", "chunk", "split", "select", "narrow", "indexselect",
 )  # fmt: skip
 
@@ -123,7 +124,8 @@ class _Reader:
             word = _word(getattr(node.target, "__name__", node.target))
             if node.op == "output":
                 return inputs
-            if node.op == "placeholder" or not inputs:
+            is_about = word == "size" or (word == "getattr" and node.args[1] in _DESCRIPTIONS)
+            if node.op == "placeholder" or not inputs or is_about:
                 steps[node] = self.flow.add(start if node.op == "placeholder" else CODE, "")
             elif node.op == "call_module":
                 leaf = module.get_submodule(node.target)

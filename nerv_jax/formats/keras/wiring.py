@@ -130,6 +130,9 @@ def _layer(flow: Flow, layer: Config, name: str, inputs: list[_Tensor]) -> list[
     if _is_model(layer):
         return _model(flow, layer, f"{name}/", inputs)
     inputs = inputs or [_Tensor(flow.add(CODE, name))]
+    shape = (layer.get("build_config") or {}).get("input_shape")
+    if isinstance(shape, list | tuple) and all(isinstance(size, int | None) for size in shape):
+        inputs = [inputs[0]._replace(rank=len(shape)), *inputs[1:]]
     if kind in _ONLY_IN_TRAINING:
         return inputs[:1]
     if kind == "TimeDistributed":
