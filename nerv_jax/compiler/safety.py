@@ -13,10 +13,10 @@ def _names(text: str) -> frozenset[str]:
 ELEMENTWISE = _names(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
     clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne
-    neg nextafter not one_minus_square or pow pvary real reduce_precision rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
-    sub tan tanh xor"""
+    expm1 floor fmuladd ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max
+    min mul name ne neg nextafter not one_minus_square or polynomial pow pvary real reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor"""
 )
 LAYOUT = _names(
     "broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack"

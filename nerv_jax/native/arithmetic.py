@@ -47,6 +47,8 @@ class Arithmetic:
             return builder.select(*x)
         if function == "convert":
             return self._converted(x[0], ir.VectorType(result, self._lanes))
+        if function == "bitcast_convert_type":
+            return builder.bitcast(x[0], ir.VectorType(result, self._lanes))
         if function == "abs" and not is_real:
             return builder.select(self._is(x[0], "<", x[0].type(None)), builder.neg(*x), *x)
         if function in _INTRINSICS:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from nerv_jax.compiler.safety import LAYOUT, REDUCTIONS
 from nerv_jax.compiler.step import Operation
@@ -30,8 +31,11 @@ _ARITHMETIC = {
 _ON_FLOATS = {
     "div", "sqrt", "rsqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "logistic",
     "tanh", "erf", "erfc", "integer_pow", "is_finite", "one_minus_square", "reduce_precision",
+    "fmuladd", "log2", "polynomial",
 }  # fmt: skip
-_ON_ANY = _UNCHANGED | LAYOUT | {"select_n", "convert_element_type", "eq", "ne"}
+_ON_ANY = (
+    _UNCHANGED | LAYOUT | {"select_n", "convert_element_type", "bitcast_convert_type", "eq", "ne"}
+)
 _BY_TYPE = {
     FLOAT: _ON_ANY
     | _COMPARISONS
@@ -56,6 +60,8 @@ def refusal(operation: Operation) -> str | None:
     for value in (*operation.inputs, *operation.outputs):
         if value.dtype not in _BY_TYPE:
             return f"it has no {value.dtype} values"
+    if name == "bitcast_convert_type":  # between FLOAT and INTEGER, as JAX takes no booleans
+        return None
     types = {value.dtype for value in operation.inputs[name == "select_n" :]}
     if name not in _COMPARISONS | {"convert_element_type", "is_finite"}:
         types.add(operation.outputs[0].dtype)
@@ -66,6 +72,9 @@ def refusal(operation: Operation) -> str | None:
         7,
     ):
         return "it rounds only to bfloat16"
+    # The gradient of erfc asks for the best exp, and ours is within a few units in the last place.
+    if name == "exp" and options["accuracy"] is lax.AccuracyMode.HIGHEST:
+        return None
     if options.get("accuracy") or (name == "reshape" and options["dimensions"] is not None):
         return f"it has no {name} with these options"
     if name == "dot_general" and not isinstance(options["precision"], tuple | None):
@@ -94,6 +103,12 @@ def elementwise(terms: Terms, operation: Operation, *x: Term) -> Term:
             return do("mul", *x, *x)
         case "one_minus_square":
             return do("mul", do("add", 1, *x), do("sub", 1, *x))
+        case "log2":
+            return do("div", do("log", *x), np.log(2))
+        case "fmuladd":
+            return do("add", do("mul", x[0], x[1]), x[2])
+        case "polynomial":
+            return functools.reduce(lambda y, c: do("add", do("mul", y, x[0]), c), x[:0:-1])
         case "rsqrt":
             return do("div", 1, do("sqrt", *x))
         case "clamp":

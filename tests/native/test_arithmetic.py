@@ -75,6 +75,22 @@ def test_infinities_nan_and_zeros_behave_as_in_the_reference():
         np.testing.assert_allclose(got, expected[number], rtol=2e-6, err_msg=str(number))
 
 
+def test_functions_that_newer_jax_writes_with_other_primitives_stay_native():
+    def functions(x):
+        bits = lax.bitcast_convert_type(x, np.int32)
+        return [
+            jnp.log2(abs(x)),
+            jax.vmap(jax.grad(lambda x: jax.nn.gelu(x, approximate=False)))(x),
+            jax.scipy.special.ndtr(x),
+            jax.scipy.special.kl_div(abs(x), 20 + x),
+            lax.bitcast_convert_type(bits & -4096, np.float32),
+        ]
+
+    x = np.linspace(-6, 6, 40, dtype=np.float32)
+    for got, expected in zip(each_step(functions, x, loop="native"), functions(x), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=2e-5)
+
+
 @pytest.mark.parametrize("value", [1e4, -1e4, np.inf, np.nan])
 def test_saturated_gates_and_nan_stay_in_their_own_row(value):
     network = nj.sequential(cell=nj.layers.LSTM(2, 3))
