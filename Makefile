@@ -1,15 +1,37 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
+LOWEST_PYTHON ?= python3.11
 CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST = -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: demo test lint docs bench gpu-compile gpu-report
+.PHONY: demo test test-versions test-newest test-lowest lint docs bench gpu-compile gpu-report
 
 demo: .venv/.library
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST)
+
+# Both ends of the declared ranges, resolved anew each time.
+test-versions: test-newest test-lowest
+
+test-newest: build/uv/bin/uv
+	$(call test-in,build/newest,$(NEWEST_PYTHON),highest)
+
+test-lowest: build/uv/bin/uv
+	$(call test-in,build/lowest,$(LOWEST_PYTHON),lowest-direct)
+
+define test-in
+	$< venv --quiet --clear --python $(2) $(1)
+	$< pip install --quiet --python $(1) --resolution $(3) --editable '.[dev]'
+	$(1)/bin/python $(PYTEST)
+endef
+
+build/uv/bin/uv:
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/python -m pip install --quiet --disable-pip-version-check 'uv>=0.8'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
