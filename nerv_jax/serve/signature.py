@@ -1,6 +1,7 @@
 """The function that an exported file holds, with the names and free sizes of its arrays."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from nerv_jax.serve.windows import Retiming
 
 # Traced operations carry this, and then the place of their layer in `Signature.layers`.
 SCOPE = "nerv_layer_"
+_SEEN = "state.seen"
 _SIZE_ERRORS = (TypeError, jax.errors.InconclusiveDimensionOperation)
 
 
@@ -81,17 +83,59 @@ class Signature:
     def call(self, *arguments: Any) -> tuple[Any, ...]:
         inputs, rest = arguments[: len(self._inputs)], arguments[len(self._inputs) :]
         steps = {given.axis: x.shape[0] for given, x in zip(self._inputs, inputs, strict=True)}
-        lengths = {a: jnp.clip(n, 0, steps[a]) for a, n in zip(self._axes, rest, strict=False)}
+        lengths = {
+            axis: jax.lax.clamp(0, n, jnp.asarray(steps[axis]))
+            for axis, n in zip(self._axes, rest, strict=False)
+        }
+        spoilt = self._rows_with_bad_ids(inputs, lengths)
         if self._pieces:
-            return self._advance(self._pieces, inputs, lengths[self._axes[0]], *rest[1:])
+            return self._advance(self._pieces, inputs, lengths[self._axes[0]], spoilt, *rest[1:])
         borders = {axis: leading(n, steps[axis], True, True) for axis, n in lengths.items()}
-        return tuple(run(self._network, self._tuning, self._params, inputs, borders)[0])
+        outputs = run(self._network, self._tuning, self._params, inputs, borders)[0]
+        return tuple(self._marked(outputs, spoilt))
+
+    def _rows_with_bad_ids(
+        self, inputs: Sequence[Array], lengths: dict[str, Array]
+    ) -> Array | None:
+        """`bool[batch]`, or None without ids. A layer's own NaN may be lost in a later one."""
+        rows = []
+        for given, ids in zip(self._inputs, inputs, strict=True):
+            if not given.id_range:
+                continue
+            least, classes = given.id_range
+            bad = (ids < least) | (ids >= classes)
+            if given.axis:
+                bad = (bad & leading(lengths[given.axis], ids.shape[0], True, True).valid).any(0)
+            elif self._pieces:  # a row that pauses keeps the value that it had
+                bad &= lengths[self._axes[0]] > 0
+            rows.append(bad)
+        return functools.reduce(jnp.logical_or, rows) if rows else None
+
+    def _marked(self, outputs: Sequence[Array], spoilt: Array | None) -> Sequence[Array]:
+        """The outputs with NaN, or for integers the lowest int32, in the rows that are spoilt."""
+        if spoilt is None:
+            return outputs
+        wiring, marked = self._network.wiring, []
+        for y, feed in zip(outputs, self._network.plan(None).outputs, strict=True):
+            lead = 1 if wiring.axis(feed.source) else 0
+            rows = jnp.expand_dims(spoilt, [axis for axis in range(y.ndim) if axis != lead])
+            if jnp.issubdtype(y.dtype, jnp.floating):  # runtimes multiply faster than they select
+                marked.append(y * jnp.where(rows, np.nan, 1).astype(y.dtype))
+            elif y.dtype == np.int32:
+                marked.append(jnp.where(rows, np.iinfo(np.int32).min, y))
+            else:
+                raise UsageError(
+                    f"{feed.source} gives {y.dtype}, which has no value that could mark an id out "
+                    "of range. Let it give float32 or int32."
+                )
+        return marked
 
     def _advance(
         self,
         pieces: Pieces,
         inputs: Sequence[Array],
         lengths: Array,
+        spoilt: Array | None,
         state: dict[str, Array],
         final: Array | None = None,
     ) -> tuple[Any, ...]:
@@ -100,9 +144,15 @@ class Signature:
                 jnp.pad(x, [(0, pieces.look_ahead)] + [(0, 0)] * (x.ndim - 1)) if given.axis else x
                 for given, x in zip(self._inputs, inputs, strict=True)
             ]
+        if spoilt is not None:  # a row stays spoilt until it ends: its count is kept negative
+            spoilt |= state[_SEEN] < 0
+            state = state | {_SEEN: abs(state[_SEEN])}
         before = [state[name] for name in self._state]
         outputs, ready, after = pieces.advance(self._params, before, inputs, lengths, final)
-        return *outputs, dict(zip(self._state, after, strict=True)), *[ready][: pieces.look_ahead]
+        following = dict(zip(self._state, after, strict=True))
+        if spoilt is not None:
+            following[_SEEN] = jnp.where(spoilt, -following[_SEEN], following[_SEEN])
+        return *self._marked(outputs, spoilt), following, *[ready][: pieces.look_ahead]
 
 
 def _watched(layer: Layer, name: str, number: int) -> Layer:

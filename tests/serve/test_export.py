@@ -62,6 +62,81 @@ def test_a_streaming_file_gives_them_in_pieces(name, suffix, tmp_path):
     assert_close(list(map(tuple, joined)), expected)
 
 
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "linear")) for n in STREAMING | WHOLE]
+)
+def test_onnx_takes_arrays_without_frames(name, tmp_path):
+    model = model_of(name)
+    first, *rest = as_arrays(model, [sequence(model, 0, 0)] * 2)
+    for streaming in [False, True][: 1 + (name in STREAMING)]:
+        run, more = opened(tmp_path / f"{streaming}.onnx", model, streaming=streaming), {}
+        if streaming:
+            stream = model.stream(2)
+            stream(*as_arrays(model, [sequence(model, 0, 3)] * 2)[:-1])
+            more = {"state": stream.state} | (
+                {"final": np.ones(2, bool)} if stream.look_ahead else {}
+            )
+        padded = run(first, *rest, **more)
+        expected = [y[:-1] if np.ndim(y) == 3 else y for y in padded]
+        assert_close(run(first[:0], *rest, **more), expected)
+
+
+def blind_to_nan(*last):
+    """Its comparison loses the NaN that the embedding gives for a bad id."""
+    network = chain(L.Embedding(6, 3), L.Lambda(lambda x: (x > 0) * 1.0), *last)
+    return nj.Model(network, random_params(network))
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".jax"])
+def test_an_id_out_of_range_turns_its_own_row_to_nan(suffix, tmp_path):
+    model = blind_to_nan(L.GRU(3, 2), L.Pool("last"))
+    ids = np.int32([[1, 1, 1, 1, 1], [-1, 6, 2**31 - 1, 5, 9]])  # the last one is padding
+    (y,) = opened(tmp_path / f"model{suffix}", model)(ids, np.int32([2, 2, 2, 2, 1]))
+    assert np.isnan(y[:3]).all()
+    assert_close(y[3:], np.stack([model(ids[:, 3]), model(ids[:1, 4])]))
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".jax"])
+def test_a_streamed_row_stays_nan_until_its_sequence_ends(suffix, tmp_path):
+    model = blind_to_nan(L.Splice(3, [-1, 1]))
+    run, state = opened(tmp_path / f"model{suffix}", model, streaming=True), model.stream(2).state
+    seen = []
+    for first, final in (6, False), (1, False), (1, True), (1, True):
+        ids, ends = np.int32([[first, 1]]), np.full(2, final)
+        y, state, ready = run(ids, np.int32([1, 1]), state=state, final=ends)
+        assert ready[0] == ready[1]
+        seen.append([np.isnan(y[:, 0]).all(), np.isnan(y[:, 1]).any()])
+    assert seen == [[True, False]] * 3 + [[False, False]]
+    assert_close(y[0, 0], model(np.int32([1]))[0])
+
+
+def test_whole_numbers_mark_a_bad_id_with_their_lowest(tmp_path):
+    model = blind_to_nan(L.Lambda(lambda x: x.astype(np.int32)))
+    (y,) = opened(tmp_path / "model.jax", model)(np.int32([[6, 5]]), np.int32([1, 1]))
+    assert y[0].tolist() == [[-(2**31)] * 3, model(np.int32([5]))[0].tolist()]
+    with pytest.raises(UsageError, match="gives bool, which has no value that could mark an id"):
+        nj.export(tmp_path / "bool.jax", blind_to_nan(L.Lambda(lambda x: x > 0)))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [L.LSTM(8, 2), L.GRU(8, 2), L.RNN(8, 2, "relu"), L.Bidirectional(L.GRU(8, 2))],
+    ids=lambda cell: type(cell).__name__,
+)
+def test_the_operators_of_cells_pass_nan_on(cell, tmp_path):
+    network = chain(cell)
+    model, x = nj.Model(network, random_params(network)), np.ones((3, 3, 8), np.float32)
+    x[1, 0, 0], x[1, 1] = np.nan, -np.inf
+    (expected,), _ = network.apply(model.params, [x], reference=True)
+    (y,) = opened(tmp_path / "model.onnx", model)(x, np.int32([3, 3, 3]))
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    if not isinstance(cell, L.Bidirectional):
+        run, state = opened(tmp_path / "s.onnx", model, streaming=True), model.stream(3).state
+        for t in range(3):
+            y, state = run(x[t : t + 1], np.int32([1, 1, 1]), state=state)
+            np.testing.assert_allclose(y[0], expected[t], atol=1e-5)
+
+
 def test_a_state_passes_between_a_stream_and_a_file(tmp_path):
     model = model_of("cells")
     run, stream = opened(tmp_path / "model.onnx", model, streaming=True), model.stream()
@@ -86,6 +161,15 @@ def test_built_in_cells_become_operators_and_names_are_as_promised(tmp_path):
     ]
 
 
+def convolved_counts(x):
+    counts = x.astype(np.int32).reshape(-1, 1, 2)
+    return jax.lax.conv(counts, np.ones((1, 1, 1), np.int32), [1], "VALID").reshape(x.shape)
+
+
+def noisy(x):
+    return x + jax.random.normal(jax.random.key(0), [2])
+
+
 @pytest.mark.parametrize(
     ("layer", "name", "options", "message"),
     [
@@ -96,6 +180,8 @@ def test_built_in_cells_become_operators_and_names_are_as_promised(tmp_path):
             {},
             "Layer 'layer2/layer1' uses the operation '(fft|convert_element_type)'",
         ),
+        (L.Lambda(convolved_counts), "m.onnx", {}, "'layer2' .* 'conv_general_dilated' on int32"),
+        (L.Lambda(noisy), "m.onnx", {}, "Layer 'layer2' uses the operation 'random_seed'"),
         (L.Lambda(lambda x: x / len(x)), "m.jax", {}, "Layer 'layer2' fails when time and batch"),
         (L.Pool(), "m.onnx", {"streaming": True}, "Layer 'layer2' .* cannot stream"),
         (L.Tanh(), "m.pt", {}, r"End its name in \.onnx or \.jax"),

@@ -73,6 +73,17 @@ GROUPS = {
 }  # fmt: skip
 
 
+def test_a_loop_over_all_frames_but_the_first_may_have_no_steps(tmp_path):
+    def total(x):
+        last, earlier = lax.scan(lambda h, frame: (h + frame, h), x[0], x[1:])
+        return jnp.concatenate([earlier, last[None]]) * x.shape[0]
+
+    run = opened(tmp_path / "model.onnx", nj.Model(chain(L.Lambda(total, 2, 2)), {}))
+    for steps in 1, 3:
+        x = normal(0, steps, 1, 2)
+        assert_close(run(x, np.int32([steps])), [x.cumsum(0) * steps])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
 def test_operations_mean_the_same_in_onnx(group, tmp_path):

@@ -1,123 +1,73 @@
-"""Rules for operations on each element, reductions and products."""
+"""Rules for operations on each element."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nerv_jax.serve.onnx.graph import Graph, NoForm, Rule, Tensor, operator, type_number
+from nerv_jax.serve.onnx import functions
+from nerv_jax.serve.onnx.dtypes import TOP_BIT, convert, narrowing, ordering
+from nerv_jax.serve.onnx.graph import Graph, Rule, Tensor, alike, spelt_out
 
-_SAME = """abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min mul
-    neg sign sin sinh sqrt sub tan tanh"""
-_OPERATORS = {name: name.title() for name in _SAME.split()} | {
-    "add_any": "Add",
-    "eq": "Equal",
-    "ge": "GreaterOrEqual",
-    "gt": "Greater",
-    "le": "LessOrEqual",
-    "lt": "Less",
-    "pow": "Pow",
-}
-
-
-def _expm1(x: Array) -> Array:
-    return jnp.where(abs(x) < 0.5, jnp.tanh(x / 2) * (jnp.exp(x) + 1), jnp.exp(x) - 1)
-
-
-def _log1p(x: Array) -> Array:
-    """Near zero, `1 + x` would round x away, so it takes a series in `x / (2 + x)`."""
-    s = x / (2 + x)
-    return jnp.where(abs(x) < 0.1, 2 * s * (1 + s * s * (1 / 3 + s * s / 5)), jnp.log(1 + x))
-
-
-def _integer_pow(x: Array, y: int) -> Array:
-    power = functools.reduce(lax.mul, [x] * abs(y)) if y else jnp.ones_like(x)
-    return 1 / power if y < 0 else power
-
-
-def _round(x: Array, rounding_method: Any) -> Array:
-    (even,) = operator("Round", [x], [(x.shape, x.dtype)])
-    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
-        return jnp.asarray(even)
-    return jnp.where(abs(x - even) == 0.5, x + jnp.sign(x) / 2, even)
-
-
-def _remainder(x: Array, y: Array) -> Array:
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        return x - y * lax.div(x, y)
-    x, y = jnp.broadcast_arrays(x, y)
-    return jnp.asarray(operator("Mod", [x, y], [(x.shape, x.dtype)], fmod=1)[0])
-
-
-def _atan2(y: Array, x: Array) -> Array:
-    turn = jnp.where(x < 0, jnp.where(y < 0, -math.pi, math.pi), 0)
-    return jnp.where((x == 0) & (y == 0), 0, jnp.arctan(y / x) + turn)
-
-
-_SPELT_OUT: dict[str, Callable[..., Any]] = {
-    "atan2": _atan2,
-    "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
-    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-    "erfc": lambda x: 1 - lax.erf(x),
-    "exp2": lambda x: jnp.exp(x * math.log(2)),
-    "expm1": _expm1,
-    "is_finite": lambda x: abs(x) < np.inf,
-    "log1p": _log1p,
-    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),  # ONNX Runtime's Sigmoid is 0 below -18
-    "ne": lambda x, y: ~lax.eq(x, y),
-    "one_minus_square": lambda x: (1 + x) * (1 - x),
-    "rem": _remainder,
-    "rsqrt": lambda x: 1 / lax.sqrt(x),
-    "square": lambda x: x * x,
-}
-
-
-def spelt_out(function: Callable[..., Any], *options: str) -> Rule:
-    """The rule that traces `function` of the inputs and of these options of the equation."""
-
-    def rule(graph: Graph, equation: Any, *inputs: Tensor) -> Any:
-        chosen = [equation.params[name] for name in options]
-        return graph.traced(lambda *arrays: function(*arrays, *chosen), *inputs)
-
-    return rule
+_SAME = """abs acos acosh add asin asinh atan atanh ceil cos cosh exp floor log mul neg pow sin
+    sinh sqrt sub tan tanh"""
+_OPERATORS = {name: name.title() for name in _SAME.split()} | {"add_any": "Add"}
+_RELATIONS = {"ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
 
 
 def _each(name: str, graph: Graph, equation: Any, *inputs: Tensor, **attributes: Any) -> Tensor:
     """ONNX broadcasts by itself, so no input is expanded."""
-    kind = equation.outvars[0].aval
     stored = jnp.broadcast_shapes(*(x.stored for x in inputs))
     result = graph.node(name, *(x.name for x in inputs), **attributes)
-    return Tensor.of(result, kind)._replace(stored=stored)
+    return Tensor.of(result, equation.outvars[0].aval)._replace(stored=stored)
 
 
-def _plain(name: str, graph: Graph, equation: Any, *inputs: Tensor) -> Any:
-    if inputs[0].dtype != bool or name == "Equal":
+def _plain(name: str, graph: Graph, equation: Any, *inputs: Tensor) -> Tensor:
+    if inputs[0].dtype != bool:
         return _each(name, graph, equation, *inputs)
-    function, dtype = equation.primitive.bind, equation.outvars[0].aval.dtype
-    return graph.traced(lambda *xs: function(*(x.astype(int) for x in xs)).astype(dtype), *inputs)
+    y = _each(name, graph, equation, *(graph.cast(x, np.int32) for x in inputs))
+    if name in _RELATIONS.values():
+        return y
+    return graph.cast(y._replace(dtype=np.dtype(np.int32)), bool)
 
 
 def _logic(name: str, graph: Graph, equation: Any, *inputs: Tensor) -> Tensor:
-    return _each(name if inputs[0].dtype == bool else f"Bitwise{name}", graph, equation, *inputs)
+    if inputs[0].dtype != bool:
+        return _each(f"Bitwise{name}", graph, equation, *inputs)
+    if name == "Not":
+        return _opposite(graph, *inputs)
+    return _each(name, graph, equation, *inputs)
 
 
-def _convert(graph: Graph, equation: Any, x: Tensor) -> Tensor:
-    dtype = equation.outvars[0].aval.dtype
-    if "c" in (dtype.kind, x.dtype.kind):
-        raise NoForm(f"'convert_element_type' from {x.dtype} to {dtype}")
-    return x if dtype == x.dtype else _each("Cast", graph, equation, x, to=type_number(dtype))
+def _opposite(graph: Graph, mask: Tensor) -> Tensor:
+    """ONNX Runtime would drop a Not by swapping the sides of a Where, which `_select` chose."""
+    return mask._replace(name=graph.node("Xor", mask.name, graph.constant(True, bool)))
 
 
 def _select(graph: Graph, equation: Any, which: Tensor, *cases: Tensor) -> Any:
-    if which.dtype != bool:
+    """ONNX Runtime's Where turns -0 from its first side into 0, unless the mask covers rows."""
+    if which.dtype != bool or len(cases) == 1:
         return graph.traced(lambda n, *xs: _chain(n, xs), which, *cases)
-    if cases[0].dtype == bool:  # few runtimes have Where for booleans
+    no, yes = cases
+    if yes.dtype == bool:  # few runtimes have Where for booleans
         return graph.traced(lambda mask, no, yes: (mask & yes) | (~mask & no), which, *cases)
-    return _each("Where", graph, equation, which, *cases[::-1])
+    where = functools.partial(_each, "Where", graph, equation)
+    if yes.dtype != np.float32 or not graph.keeps_minus_zero or is_no_minus_zero(graph, yes):
+        return where(which, yes, no)
+    if is_no_minus_zero(graph, no):
+        covers_rows = which.stored[-1:] in ((), (1,)) and yes.stored[-1:] not in ((), (1,))
+        return where(which, yes, no) if covers_rows else where(_opposite(graph, which), no, yes)
+    one = graph.filled(yes, 1)
+    sides = where(_opposite(graph, which), one, yes), where(which, one, no)
+    return _each("Mul", graph, equation, *sides)
+
+
+def is_no_minus_zero(graph: Graph, x: Tensor) -> bool:
+    """Whether `x` is filled with a known number, other than -0."""
+    value = graph.scalar_value(x)
+    return value is not None and (value != 0 or not np.signbit(value))
 
 
 def _chain(which: Array, cases: tuple[Array, ...]) -> Array:
@@ -128,100 +78,89 @@ def _chain(which: Array, cases: tuple[Array, ...]) -> Array:
     )
 
 
-def _reduce(name: str, graph: Graph, equation: Any, x: Tensor) -> Any:
-    axes = equation.params["axes"]
-    if x.dtype == bool:
-        reduce = jnp.max if name == "ReduceMax" else jnp.min
-        return graph.traced(lambda x: reduce(x.astype(int), axes) > 0, x)
-    return graph.node(name, x, graph.sizes(axes), keepdims=0, noop_with_empty_axes=1)
+def _extreme(name: str, graph: Graph, equation: Any, x: Tensor, y: Tensor) -> Any:
+    """Of two zeros, ONNX's Max and Min may give either."""
+    result, values = _plain(name, graph, equation, x, y), list(map(graph.scalar_value, (x, y)))
+    if x.dtype != np.float32 or not graph.keeps_minus_zero or any(values):
+        return result
+    if name == "Max" and (is_no_minus_zero(graph, x) or is_no_minus_zero(graph, y)):
+        return _each("Abs", graph, equation, result)
+
+    def mended(x: Array, y: Array, result: Array) -> Array:
+        has_minus = (jnp.logical_and if name == "Max" else jnp.logical_or)(1 / x < 0, 1 / y < 0)
+        return jnp.where((x == 0) & (y == 0), jnp.where(has_minus, -abs(x), abs(x)), result)
+
+    return graph.traced(mended, x, y, result)
 
 
-def _place_of(name: str, graph: Graph, equation: Any, x: Tensor) -> str:
-    values = graph.node("Cast", x, to=type_number(np.int32)) if x.dtype == bool else x
-    place = graph.node(name, values, axis=equation.params["axes"][0], keepdims=0)
-    return graph.node("Cast", place, to=type_number(np.int32))
+def _clamp(graph: Graph, equation: Any, low: Tensor, x: Tensor, high: Tensor) -> Any:
+    if x.dtype == np.int32 and not low.stored and not high.stored:
+        return _each("Clip", graph, equation, x, low, high)
+    return graph.traced(lambda low, x, high: lax.min(lax.max(x, low), high), low, x, high)
 
 
-def _cumsum(graph: Graph, equation: Any, x: Tensor) -> str:
-    axis = graph.constant(equation.params["axis"], np.int64)
-    return graph.node("CumSum", x, axis, reverse=int(equation.params["reverse"]))
+def _differ(graph: Graph, equation: Any, x: Tensor, y: Tensor) -> Tensor:
+    if x == y and x.dtype == np.float32:
+        return _each("IsNaN", graph, equation, x)
+    return _opposite(graph, _each("Equal", graph, equation, x, y))
 
 
-def _cumulative(combine: Callable[..., Array]) -> Rule:
-    def function(x: Array, axis: int, reverse: bool) -> Array:
-        def step(total: Array, frame: tuple[Array, Array]) -> tuple[Array, Array]:
-            return (jnp.where(frame[1], frame[0], combine(total, frame[0])),) * 2
-
-        x = jnp.moveaxis(x, axis, 0)
-        is_first = jnp.arange(x.shape[0]) == (x.shape[0] - 1 if reverse else 0)
-        return jnp.moveaxis(lax.scan(step, x[0], (x, is_first), reverse=reverse)[1], 0, axis)
-
-    return spelt_out(function, "axis", "reverse")
+def _sign(graph: Graph, equation: Any, x: Tensor) -> Any:
+    if equation.invars[0].aval.dtype == np.uint32:
+        return graph.traced(lambda x: (x != 0).astype(x.dtype), x)
+    return graph.traced(lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)), x)
 
 
-def _product(left: Array, right: Array, numbers: Any, dtype: Any) -> Array:
-    """As `[heads, rows, depth] @ [heads, depth, columns]`, with a weight left two-dimensional."""
-    (left_summed, right_summed), (left_heads, right_heads) = numbers
-    left_free = [a for a in range(left.ndim) if a not in (*left_summed, *left_heads)]
-    right_free = [a for a in range(right.ndim) if a not in (*right_summed, *right_heads)]
-    heads, rows = [left.shape[a] for a in left_heads], [left.shape[a] for a in left_free]
-    depth, columns = (
-        math.prod(left.shape[a] for a in left_summed),
-        [right.shape[a] for a in right_free],
-    )
-    tall = [math.prod(rows)] if heads or not rows else rows
-    dtype = dtype or left.dtype
-    left = left.transpose(*left_heads, *left_free, *left_summed).reshape(*heads, *tall, depth)
-    right = right.transpose(*right_heads, *right_summed, *right_free)
-    right = right.reshape(*heads, depth, math.prod(columns))
-    kind = (*heads, *tall, math.prod(columns)), dtype
-    (result,) = operator("MatMul", [left.astype(dtype), right.astype(dtype)], [kind])
-    return jnp.reshape(result, (*heads, *rows, *columns))
+def _quotient(x: Array, y: Array) -> Array:
+    """XLA's, also where the processor would trap: by 0, and the lowest integer by -1."""
+    quotient = alike("Div", x, jnp.where((y == 0) | (y == -1), 1, y))
+    return jnp.where(y == 0, -1, jnp.where(y == -1, -x, quotient))
 
 
-def _convolution(graph: Graph, equation: Any, x: Tensor, kernel: Tensor) -> Any:
-    options, shape = equation.params, equation.outvars[0].aval.shape
-    pads = [int(side[end]) for end in (0, 1) for side in options["padding"]]
-    if set(options["lhs_dilation"]) != {1} or options["batch_group_count"] != 1 or min(pads) < 0:
-        raise NoForm("'conv_general_dilated' with these options")
-    x_order, kernel_order, order = options["dimension_numbers"]
+def _unsigned_quotient(x: Array, y: Array) -> Array:
+    """Half of `x` fits an int32, and twice its quotient is at most one short."""
+    near = jnp.where(y > 0, 2 * _quotient(lax.shift_right_logical(x, 1), y), 0)
+    return jnp.where(y == 0, -1, near + ((x - near * y) ^ TOP_BIT >= y ^ TOP_BIT))
 
-    def function(x: Array, kernel: Array) -> Any:
-        (y,) = operator(
-            "Conv",
-            [x.transpose(x_order), kernel.transpose(kernel_order)],
-            [(tuple(shape[axis] for axis in order), x.dtype)],
-            strides=options["window_strides"],
-            dilations=options["rhs_dilation"],
-            pads=tuple(pads),
-            group=options["feature_group_count"],
-        )
-        return y.transpose(np.argsort(order).tolist())
 
-    return graph.traced(function, x, kernel)
+def _divide(graph: Graph, equation: Any, x: Tensor, y: Tensor) -> Any:
+    if equation.invars[0].aval.dtype == np.uint32:
+        return graph.traced(_unsigned_quotient, x, y)
+    if x.dtype == np.float32 or graph.scalar_value(y) not in (None, 0, -1):
+        return _each("Div", graph, equation, x, y)
+    return graph.traced(_quotient, x, y)
+
+
+def _remainder(graph: Graph, equation: Any, x: Tensor, y: Tensor) -> Any:
+    if x.dtype == np.float32:
+        return _each("Mod", graph, equation, x, y, fmod=1)
+    (quotient,) = graph.results(_divide, equation, [x, y])
+    return graph.traced(lambda x, y, quotient: x - y * quotient, x, y, quotient)
 
 
 RULES: dict[str, Rule] = {
-    **{name: functools.partial(_plain, own) for name, own in _OPERATORS.items()},
-    **{name: spelt_out(function) for name, function in _SPELT_OUT.items()},
-    **{name: functools.partial(_logic, name.title()) for name in ("and", "or", "xor", "not")},
-    **{
-        f"reduce_{name}": functools.partial(_reduce, f"Reduce{name.title()}")
-        for name in ("sum", "max", "min", "prod")
-    },
-    "reduce_and": functools.partial(_reduce, "ReduceMin"),
-    "reduce_or": functools.partial(_reduce, "ReduceMax"),
-    "argmax": functools.partial(_place_of, "ArgMax"),
-    "argmin": functools.partial(_place_of, "ArgMin"),
-    "conv_general_dilated": _convolution,
-    "convert_element_type": _convert,
-    "cumlogsumexp": _cumulative(jnp.logaddexp),
-    "cummax": _cumulative(lax.max),
-    "cummin": _cumulative(lax.min),
-    "cumprod": _cumulative(lax.mul),
-    "cumsum": _cumsum,
-    "dot_general": spelt_out(_product, "dimension_numbers", "preferred_element_type"),
-    "integer_pow": spelt_out(_integer_pow, "y"),
-    "round": spelt_out(_round, "rounding_method"),
+    **narrowing(
+        {
+            **{name: functools.partial(_plain, own) for name, own in _OPERATORS.items()},
+            **{name: spelt_out(function) for name, function in functions.SPELT_OUT.items()},
+            **{n: functools.partial(_logic, n.title()) for n in ("and", "or", "xor", "not")},
+            "div": _divide,
+            "integer_pow": spelt_out(functions.integer_pow, "y"),
+            "rem": _remainder,
+        }
+    ),
+    **ordering(
+        {
+            **{name: functools.partial(_plain, own) for name, own in _RELATIONS.items()},
+            "clamp": _clamp,
+            "max": functools.partial(_extreme, "Max"),
+            "min": functools.partial(_extreme, "Min"),
+        }
+    ),
+    "convert_element_type": convert,
+    "eq": functools.partial(_each, "Equal"),
+    "ne": _differ,
+    "round": spelt_out(functions.rounded, "rounding_method"),
     "select_n": _select,
+    "sign": _sign,
 }

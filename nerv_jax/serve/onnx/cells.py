@@ -7,16 +7,17 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional
-from nerv_jax.ops.borders import select
-from nerv_jax.serve.onnx.graph import operator
+from nerv_jax.serve.onnx.graph import alike, operator
 from nerv_jax.serve.outline import Outline, cycle_members
 
 # Which of our gates is ONNX's first, second, ...
 _GATES = {LSTM: [0, 3, 1, 2], GRU: [1, 0, 2], RNN: [0]}
 _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "sigmoid": "Sigmoid"}
+_WATCHED_GATES = 8  # one shows a NaN; more show infinities of both signs that meet
 
 
 def use_operators(outline: Outline, params: Params, streaming: bool) -> None:
@@ -82,8 +83,13 @@ class _Operator(SequenceLayer):
             options["linear_before_reset"] = int(cell.reset_after)
         if type(cell) is RNN:
             options["activations"] = (_ACTIVATIONS[cell.activation],) * ways
-        lengths = context.frames.valid.sum(axis=0, dtype=jnp.int32)
-        first = [leaf[None] for leaf in jax.tree.leaves(state)] or [None] * count
+        lengths = _reduced("ReduceSum", context.frames.valid.astype(jnp.int32), (0,))
+        before = jax.tree.leaves(state)
+        first: list[Any] = [leaf[None] for leaf in before] or [None] * count
+        # ONNX Runtime clips NaN in a gate to a number, so some gates are worked out beside it.
+        gates = x @ self.weights[0][0, :_WATCHED_GATES].T
+        if before:  # the last array of a state passes NaN on by itself, unless a ReLU takes it
+            first[-1] = alike("Add", _nan_or_zero(gates, (0, 2)), before[-1])
         shapes = [(steps, ways, batch, cell.hidden), *[(ways, batch, cell.hidden)] * count]
         y, *last = operator(
             type(cell).__name__,
@@ -91,9 +97,31 @@ class _Operator(SequenceLayer):
             [(shape, x.dtype) for shape in shapes],
             **options,
         )
+        if not before:
+            marks = _nan_or_zero(gates, (2,))[:, None]
+            backward = [False, True] if ways == 2 else [cell.reverse]
+            y += jnp.concatenate([lax.cumsum(marks, 0, reverse=back) for back in backward], 1)
+        elif getattr(cell, "activation", None) == "relu":
+            marks = _nan_or_zero(first[-1], (2,))
+            y, last = alike("Add", y, marks), [last[0] + marks]
         y = y.squeeze(1) if ways == 1 else y.swapaxes(1, 2).reshape(steps, batch, -1)
         if state is None:
             return y, None
         # For a row without frames, a runtime may give zeros in place of the state that it took.
-        after = jax.tree.unflatten(jax.tree.structure(state), [leaf.squeeze(0) for leaf in last])
-        return y, select(lengths > 0, after, state)
+        moved = (lengths > 0)[:, None]
+        after = [
+            alike("Where", moved, new.squeeze(0), old)
+            for new, old in zip(last, before, strict=True)
+        ]
+        return y, jax.tree.unflatten(jax.tree.structure(state), after)
+
+
+def _reduced(name: str, x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
+    """The bare operator, without the nodes that a rule adds for values that cannot occur here."""
+    shape = jax.eval_shape(lambda x: x.sum(axes, keepdims=keepdims), x).shape
+    return operator(name, [x], [(shape, x.dtype)], axes=axes, keepdims=int(keepdims))[0]
+
+
+def _nan_or_zero(x: Array, axes: tuple[int, ...]) -> Array:
+    """NaN where `x` has one along the axes, which keep size 1."""
+    return alike("Min", _reduced("ReduceL1", x, axes, keepdims=True), np.float32(0))

@@ -9,10 +9,26 @@ import jax
 import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 _SIZE_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
-_TYPES = {np.dtype(name) for name in ("float32", "float16", "int32", "bool")}
+_HELD_AS = {
+    np.dtype(dtype): np.dtype(wide)
+    for wide, dtypes in {
+        np.float32: (np.float32, np.float16, jax.dtypes.bfloat16),
+        np.int32: (np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8),
+        np.bool_: (np.bool_,),
+    }.items()
+    for dtype in dtypes
+}
+
+
+def held(dtype: Any) -> np.dtype:
+    """The type in which a graph holds values of `dtype`; runtimes lack kernels for the others.
+
+    A uint32 is held as the int32 of the same bits.
+    """
+    return _HELD_AS.get(np.dtype(dtype), np.dtype(dtype))
 
 
 class NoForm(Exception):
@@ -31,7 +47,7 @@ class Tensor(NamedTuple):
 
     @classmethod
     def of(cls, name: str, kind: Any) -> "Tensor":
-        return cls(name, tuple(kind.shape), np.dtype(kind.dtype), tuple(kind.shape))
+        return cls(name, tuple(kind.shape), held(kind.dtype), tuple(kind.shape))
 
 
 # `(graph, equation, *inputs)` gives a result, or a list of them: tensors, or names of full ones.
@@ -53,21 +69,51 @@ def operator(name: str, inputs: Sequence[Any], kinds: Sequence[Any], **attribute
     )
 
 
+def alike(name: str, *inputs: Any) -> jax.Array:
+    """In traced code, an operator on each element, whose result has the last input's type."""
+    shape = jax.lax.broadcast_shapes(*(x.shape for x in inputs))
+    return operator(name, inputs, [(shape, inputs[-1].dtype)])[0]
+
+
+def spelt_out(function: Callable[..., Any], *options: str) -> Rule:
+    """The rule that traces `function` of the inputs and of these options of the equation."""
+
+    def rule(graph: "Graph", equation: Any, *inputs: Tensor) -> Any:
+        chosen = [equation.params[name] for name in options]
+        return graph.traced(lambda *arrays: function(*arrays, *chosen), *inputs)
+
+    return rule
+
+
 def type_number(dtype: Any) -> int:
+    if dtype == jax.dtypes.bfloat16:  # which onnx 1.17 does not look up
+        return int(TensorProto.BFLOAT16)
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 class Graph:
-    """The body of a loop or branch has an `outer` graph, whose constants and sizes it reads."""
+    """The body of a loop or branch has an `outer` graph, whose constants and sizes it reads.
+
+    Attributes:
+        sized_by: the values from whose shapes symbolic sizes are read.
+        keeps_minus_zero: whether rules spend nodes on the sign of zeros. They do so in a loop's
+            body, where each node counts, only if the model has an operation that tells -0 from 0.
+    """
 
     def __init__(
-        self, rules: Mapping[str, Rule], inputs: Sequence[Tensor], outer: "Graph | None" = None
+        self,
+        rules: Mapping[str, Rule],
+        inputs: Sequence[Tensor],
+        tells_zeros: bool,
+        outer: "Graph | None" = None,
     ) -> None:
-        self.inputs, self._rules = inputs, rules
+        self._tells_zeros, self.keeps_minus_zero = tells_zeros, tells_zeros or not outer
+        self.inputs, self.sized_by, self._rules = inputs, inputs, rules
         self._root: Graph = outer._root if outer else self
         self._nodes: list[Any] = []
         self._known: dict[Any, str] = {}
         self._constants: dict[Any, tuple[str, np.ndarray, Any]] = {}
+        self._scalars: dict[str, Any] = {}
         self._numbers = itertools.count()
 
     def new_name(self, stem: str) -> str:
@@ -75,7 +121,8 @@ class Graph:
 
     def body(self, kinds: Sequence[Any]) -> "Graph":
         """An inner graph with inputs of these shapes and types."""
-        return Graph(self._rules, [Tensor.of(self.new_name("in"), kind) for kind in kinds], self)
+        inputs = [Tensor.of(self.new_name("in"), kind) for kind in kinds]
+        return Graph(self._rules, inputs, self._tells_zeros, self)
 
     def nodes(self, name: str, count: int, *inputs: Tensor | str, **attributes: Any) -> list[str]:
         """Add an operator with `count` results."""
@@ -93,13 +140,33 @@ class Graph:
 
     def full(self, x: Tensor) -> str:
         """The name of the value at its whole shape."""
-        return x.name if x.stored == x.shape else self.node("Expand", x.name, self.sizes(x.shape))
+        if x.stored == x.shape:
+            return x.name
+        lacking = len(x.shape) - len(x.stored)
+        if x.shape == (1,) * lacking + x.stored:
+            return self.node("Unsqueeze", x.name, self.sizes(range(lacking)))
+        return self.node("Expand", x.name, self.sizes(x.shape))
 
     def constant(self, value: Any, dtype: Any) -> str:
-        array = np.asarray(value, dtype)
+        array = np.asarray(value, dtype).astype(held(dtype), copy=False)
         key = id(value) if array.size > 64 else (array.dtype, array.shape, array.tobytes())
         entry = self.new_name("constant"), array, value  # a value that lives keeps its id
-        return self._root._constants.setdefault(key, entry)[0]
+        name = self._root._constants.setdefault(key, entry)[0]
+        if not array.ndim:
+            self._root._scalars[name] = array.item()
+        return name
+
+    def scalar_value(self, x: Tensor) -> Any:
+        """The number that fills `x`, if it is a constant one; or else None."""
+        return self._root._scalars.get(x.name)
+
+    def filled(self, kind: Any, value: Any) -> Tensor:
+        return Tensor.of(self.constant(value, kind.dtype), kind)._replace(stored=())
+
+    def cast(self, x: Tensor, dtype: Any) -> Tensor:
+        """ONNX's own Cast."""
+        name = x.name if x.dtype == dtype else self.node("Cast", x.name, to=type_number(dtype))
+        return x._replace(name=name, dtype=np.dtype(dtype))
 
     @property
     def constant_bytes(self) -> int:
@@ -110,10 +177,20 @@ class Graph:
         if not any(map(jax.export.is_symbolic_dim, sizes)):
             return self.constant(list(sizes), np.int64)
         parts = [ast.parse(str(size).replace("^", "**"), mode="eval").body for size in sizes]
-        return self._root.node("Concat", *map(self._root._size, parts), axis=0)
+        names = list(map(self._root._size, parts))
+        return self._root.node("Concat", *names, axis=0) if names[1:] else names[0]
 
     def scalar(self, size: Any, dtype: Any) -> str:
-        return self.node("Cast", self.node("Squeeze", self.sizes([size])), to=type_number(dtype))
+        number = self.node("Squeeze", self.sizes([size]))
+        return self.node("Cast", number, to=type_number(held(dtype)))
+
+    def results(self, rule: Rule, equation: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Add what a rule makes of an equation."""
+        results = rule(self, equation, *inputs)
+        pairs = zip(
+            results if isinstance(results, list) else [results], equation.outvars, strict=True
+        )
+        return [Tensor.of(y, variable.aval) if isinstance(y, str) else y for y, variable in pairs]
 
     def traced(self, function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
         """Add what a function of JAX arrays does."""
@@ -138,10 +215,7 @@ class Graph:
             except NoForm as missing:
                 missing.scopes = f"{equation.source_info.name_stack}/{missing.scopes}"
                 raise
-            for variable, result in zip(equation.outvars, results, strict=True):
-                if isinstance(result, str):
-                    result = Tensor.of(result, variable.aval)
-                known[variable] = result
+            known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     def finish(self, results: Sequence[Tensor], names: Sequence[str] | None = None) -> Any:
@@ -164,15 +238,19 @@ class Graph:
             [numpy_helper.from_array(array, name) for name, array in constants],
         )
 
-    def _apply(self, equation: Any, read: Callable[[Any], Tensor]) -> Sequence[Tensor | str]:
+    def _apply(self, equation: Any, read: Callable[[Any], Tensor]) -> list[Tensor]:
         name = equation.primitive.name
         if name not in self._rules:
             raise NoForm(repr(name))
         for atom in (*equation.invars, *equation.outvars):
-            if atom.aval.dtype not in _TYPES and name not in ("jit", "convert_element_type"):
-                raise NoForm(f"{name!r} on {atom.aval.dtype}")
-        results = self._rules[name](self, equation, *map(read, equation.invars))
-        return results if isinstance(results, list) else [results]
+            dtype = atom.aval.dtype
+            # A call is entered, so that the refusal names the operation inside it.
+            if dtype not in _HELD_AS and not (name == "jit" and isinstance(dtype, np.dtype)):
+                raise NoForm(f"{equation.params.get('name', name)!r} on {dtype}")
+        kinds = [variable.aval for variable in equation.outvars]
+        if all(0 in kind.shape for kind in kinds):  # many operators fail on empty arrays
+            return [self.filled(kind, 0) for kind in kinds]
+        return self.results(self._rules[name], equation, list(map(read, equation.invars)))
 
     def _size(self, term: ast.expr) -> str:
         """JAX shows a symbolic size as an expression, which is its only public form."""
@@ -180,7 +258,7 @@ class Graph:
             case ast.Constant(value):
                 return self.constant([value], np.int64)
             case ast.Name(name):
-                x = next(x for x in self.inputs if name in map(str, x.shape))
+                x = next(x for x in self.sized_by if name in map(str, x.shape))
                 axis = list(map(str, x.shape)).index(name)
                 return self.node("Shape", x.name, start=axis, end=axis + 1)
             case ast.UnaryOp(ast.USub(), operand):
