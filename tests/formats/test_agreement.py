@@ -237,7 +237,8 @@ def test_a_pytorch_sequential(torch):
     ]:
         model = nn.Sequential(nn.Linear(2, 2), between, nn.Dropout(), nn.Linear(2, 2)).eval()
         expected = model(torch.tensor(X)).detach().numpy()
-        check(model, expected, right and [FC, right, FC], [FC, wrong, FC], message)
+        for source in (model, {"model": model, "epoch": 3}):
+            check(source, expected, right and [FC, right, FC], [FC, wrong, FC], message)
 
 
 @pytest.mark.parametrize("can_be_traced", [True, False])

@@ -34,7 +34,7 @@ class Source(NamedTuple):
 
 def read_source(source: Any) -> Source:
     """Anything that `import_weights` takes."""
-    keras, torch, nnx = map(sys.modules.get, ("keras", "torch", "flax.nnx"))
+    keras, nnx = sys.modules.get("keras"), sys.modules.get("flax.nnx")
     if keras and isinstance(source, keras.Model):
         with tempfile.TemporaryDirectory() as folder:
             source.save(path := Path(folder, "model.keras"))
@@ -46,10 +46,9 @@ def read_source(source: Any) -> Source:
     if (tensors := torch_tensors(source)) is not None:
         arrays = {id: _from_torch(tensor) for id, tensor in tensors.items() if _is_plain(tensor)}
         unread = tuple(id for id in tensors if id not in arrays)
-        if not (torch and isinstance(source, torch.nn.Module)):
-            return Source(arrays, {}, Flow(), unread)
-        settings = dict(torch_modules.settings_of(source))
-        return Source(arrays, settings, torch_modules.flow_of(source), unread)
+        modules = dict(_torch_leaves(source, "Module"))
+        settings = dict(torch_modules.settings_of(modules))
+        return Source(arrays, settings, torch_modules.flow_of(modules), unread)
     arrays = {id: np.asarray(value) for id, value in tree_to_repo(pytree(source)).items()}
     if nnx and isinstance(source, nnx.Module):
         settings = dict(nnx_modules.settings_of(source, arrays))
@@ -81,18 +80,18 @@ def weight_dropped(arrays: Weights) -> dict[str, str]:
 
 def torch_tensors(source: Any) -> dict[str, Any] | None:
     """The tensors of a module, or at any depth of dicts and lists; None if there are none."""
-    if (torch := sys.modules.get("torch")) is None:
-        return None
+    return (dict(_torch_leaves(source, "Tensor")) or None) if "torch" in sys.modules else None
 
-    def walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-        value = value.state_dict() if isinstance(value, torch.nn.Module) else value
-        if isinstance(value, torch.Tensor):
-            yield "/".join(path), value
-        elif isinstance(value, Mapping | list | tuple):
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from walk(item, (*path, str(key)))
 
-    return dict(walk(source, ())) or None
+def _torch_leaves(value: Any, kind: str, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.nn.Module if kind == "Module" else torch.Tensor):
+        yield "/".join(path), value
+    elif isinstance(value, torch.nn.Module):
+        yield from _torch_leaves(value.state_dict(), kind, path)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _torch_leaves(item, kind, (*path, str(key)))
 
 
 def tied(source: Any) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -27,32 +27,50 @@ _ALONG_AN_AXIS = (
 )  # fmt: skip
 
 
-def settings_of(model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """By id, the settings of a parameter's module."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        kind = _covered_class(module)
-        own: dict[str, Any] = {"class": kind or type(module).__name__}
-        if kind in ("RNN", "RNNCell"):
-            own["activation"] = module.nonlinearity
-        elif kind == "LayerNorm":
-            own["epsilon"] = module.eps
-        elif kind == "Embedding" and module.max_norm is not None:
-            own["unknown"] = [f"max_norm={module.max_norm}"]
-        elif not kind:
-            own["unknown"] = [f"the class {type(module).__name__}"]
-        for id, _ in module.named_parameters(path, recurse=False, remove_duplicate=False):
-            yield id, own
+def settings_of(models: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """By id, the settings of a parameter's module. `models` are by their key in a checkpoint."""
+    for key, model in models.items():
+        for path, module in model.named_modules(remove_duplicate=False):
+            for id, _ in module.named_parameters(path, recurse=False, remove_duplicate=False):
+                yield f"{key}/{id}" if key else id, _settings(module)
 
 
-def flow_of(model: Any) -> Flow:
-    """The whole of it if `forward` can be traced, else the pieces that can."""
-    # Tracing runs `forward`, which may assign to its module. The copy shares the tensors.
-    held = (x for own in model.modules() for x in vars(own).values())
-    tensors = (x for x in held if isinstance(x, sys.modules["torch"].Tensor))
-    shared = {id(x): x for x in chain(model.parameters(), model.buffers(), tensors)}
-    reader = _Reader(shared)
-    reader.piece(model, "", is_whole=True)
+def flow_of(models: Mapping[str, Any]) -> Flow:
+    """The whole of it if there is one `forward` and it can be traced, else the pieces that can."""
+    reader = _Reader()
+    for key, model in models.items():
+        reader.piece(model, key and f"{key}/", is_whole=len(models) == 1)
     return reader.flow
+
+
+def _settings(module: Any) -> dict[str, Any]:
+    kind = _covered_class(module)
+    own: dict[str, Any] = {"class": kind or type(module).__name__}
+    if kind in ("RNN", "RNNCell"):
+        own["activation"] = module.nonlinearity
+    elif kind == "LayerNorm":
+        own["epsilon"] = module.eps
+    elif kind == "Embedding" and module.max_norm is not None:
+        own["unknown"] = [f"max_norm={module.max_norm}"]
+    elif not kind:
+        own["unknown"] = [f"the class {type(module).__name__}"]
+    return own
+
+
+def _traced(module: Any) -> Any:
+    """The graph of `forward`, or None. It runs on a copy, as it may assign to its module."""
+    torch = sys.modules["torch"]
+    if type(module).__module__.startswith("torch._dynamo"):  # tracing would compile it
+        return None
+    held = (x for own in module.modules() for x in vars(own).values())
+    tensors = chain(module.parameters(), module.buffers(), filter(torch.is_tensor, held))
+    tracer = torch.fx.Tracer()
+    tracer.is_leaf_module = lambda own, _: _is_leaf(own)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return tracer.trace(copy.deepcopy(module, {id(x): x for x in tensors}))
+    except Exception:  # the user's code, which may raise anything when it is given no tensor
+        return None
 
 
 def _covered_class(module: Any) -> str:
@@ -82,9 +100,8 @@ def _is_container(module: Any) -> bool:
 
 
 class _Reader:
-    def __init__(self, shared: dict[int, Any]) -> None:
+    def __init__(self) -> None:
         self.flow = Flow()
-        self._shared = shared
         self._may_flip = False
         self._learned: list[bool] = []
 
@@ -92,7 +109,7 @@ class _Reader:
         """Add `module`, whose surroundings are not known unless it is the whole model."""
         if _is_leaf(module):
             self.flow.add(CODE, "", self._leaf(module, path, self.flow.add(CODE, "")))
-        elif graph := self._traced(module):
+        elif graph := _traced(module):
             outputs = self._follow(module, graph, path, INPUT if is_whole else CODE)
             if is_whole:
                 self.flow.outputs = outputs
@@ -104,17 +121,6 @@ class _Reader:
                 self.piece(child, _joined(path, name))
         elif not _is_container(module):
             self.flow.add(CODE, "", self._leaf(module, path, self.flow.add(CODE, "")))
-
-    def _traced(self, module: Any) -> Any:
-        if type(module).__module__.startswith("torch._dynamo"):  # tracing would compile it
-            return None
-        tracer = sys.modules["torch"].fx.Tracer()
-        tracer.is_leaf_module = lambda own, _: _is_leaf(own)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return tracer.trace(copy.deepcopy(module, dict(self._shared)))
-        except Exception:  # the user's code, which may raise anything when it is given no tensor
-            return None
 
     def _follow(self, module: Any, graph: Any, path: str, start: str) -> list[int]:
         steps: dict[Any, int] = {}
@@ -160,6 +166,7 @@ class _Reader:
         return self._learned[step]
 
     def _leaf(self, module: Any, path: str, step: int) -> int:
+        path = path.removesuffix("/")
         kind, reverse = _covered_class(module), None if self._may_flip else False
         if kind.endswith("Cell"):  # its caller chooses the order of the frames
             return self.flow.add(CELL, path, step)
@@ -206,4 +213,4 @@ def _word(name: Any) -> str:
 
 
 def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    return path + name if path[-1:] in ("", "/") else f"{path}.{name}"
