@@ -139,7 +139,8 @@ def write_derived(
                 f".safetensors, or {_ARRAYS_ONLY}."
             ) from None
         structure = None
-    if structure and not structure.fits(arrays, moved, same_values=same_values):
+    unmoved = arrays.select(id for id in arrays.entries if id not in moved)
+    if structure and not structure.fits(unmoved, same_values=same_values and not moved):
         problem = f"the network of {source.path} does not fit the changed parameters"
         if writer.write_arrays is None:
             raise FormatError(f"Cannot write {path}: {problem}. Convert it unchanged.")

@@ -149,6 +149,7 @@ def test_average_refuses_what_does_not_match():
 
 def test_average_takes_counters_and_random_states_from_the_last():
     repos = [{"ids": np.int8([4]), "step": np.array(n), "rng_state": np.uint8([n])} for n in (1, 3)]
+    repos = [repo | {"<state>/key/0": np.uint32([0, n])} for n, repo in enumerate(repos)]
     assert bits(nj.average(repos)) == bits(repos[1])
 
 

@@ -19,7 +19,7 @@ from nerv_jax.params.dtypes import is_float
 if TYPE_CHECKING:
     from nerv_jax.params.repo import ParamRepo
 
-_RANDOM_STATE = re.compile(r"(^|[/._])(p?rngs?|random_state)($|[/._])|(^|/)key$")
+_RANDOM_STATE = re.compile(r"(^|[/._])(p?rngs?|random_state)($|[/._])|(^|/)key(/[0-9]+)?$")
 
 
 @overload

@@ -1,6 +1,6 @@
 """What a checkpoint keeps of a model beside its arrays."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,10 +34,10 @@ class Structure:
         private = params.select(sorted(set(params.entries) - set(shared)))
         return cls(model.network.to_dict(), model.metadata, shared, private, beside is not None)
 
-    def fits(self, arrays: Arrays, moved: Set[str], *, same_values: bool) -> bool:
+    def fits(self, arrays: Arrays, *, same_values: bool) -> bool:
         """Whether it still describes `arrays`, which were derived from those it was made for."""
-        is_current = (same_values and not moved) or not self.private.entries
-        return is_current and all(id in arrays.entries and id not in moved for id in self.shared)
+        is_current = same_values or not self.private.entries
+        return is_current and all(id in arrays.entries for id in self.shared)
 
     def model(self, arrays: Arrays) -> "Model":
         """The model, with its shared parameters read from `arrays`."""
