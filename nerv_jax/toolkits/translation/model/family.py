@@ -1,10 +1,11 @@
 """How `load_model`, `convert` and `average` find a translation model among bare arrays."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nerv_jax.errors import FormatError
 from nerv_jax.files.paths import PathLike
+from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.models import Family, Source
 from nerv_jax.formats.orbax.structure import Structure
 
@@ -31,8 +32,8 @@ def _model_arrays(model: "Model") -> "ParamRepo":
 class _Needed(Structure):
     """A structure without which the arrays would be another model."""
 
-    def fits(self, *args: Any, same_values: bool, **options: Any) -> bool:
-        fits = super().fits(*args, same_values=same_values, **options)
+    def fits(self, arrays: Arrays, *, same_values: bool) -> bool:
+        fits = super().fits(arrays, same_values=same_values)
         if not (fits or same_values):
             raise FormatError(
                 "The options beside the model change its weights, and would be lost. Convert it "
