@@ -32,7 +32,7 @@ PEERS = [
 
 
 def outputs(network: nj.Network, reference: bool, params: Any, *inputs: Any) -> Any:
-    return network.apply(params, inputs, reference=reference)[0][0]
+    return network.apply(params, inputs, tuning=nj.Tuning(reference=reference))[0][0]
 
 
 def cells(turns: int) -> None:

@@ -1,7 +1,6 @@
 """`Network`: named layers and time-delayed connections."""
 
 import functools
-import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
@@ -62,8 +61,6 @@ class Network:
         for name in layers:
             if not isinstance(name, str) or name in ("", INPUT, OUTPUT):
                 raise WiringError(f"{name!r} cannot name a layer. Choose another name.")
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("nerv_jax.toolkits."):
-            layers = with_literal_pools(layers)
         self._layers = {name: as_layer(layer, name) for name, layer in layers.items()}
         self._connections = tuple(map(as_connection, connections))
         self._axes = dict(axes or {})
@@ -132,8 +129,6 @@ class Network:
         *,
         outputs: Sequence[str] | None = None,
         tuning: Tuning | None = None,
-        reference: bool = False,
-        precision: str = "float32",
     ) -> tuple[list[Array], Carry]:
         """Run one chunk, and return a list of outputs and the carry for the next chunk.
 
@@ -146,11 +141,9 @@ class Network:
             key: turns dropout on.
             outputs: ports to return in place of `<output>`. Only what they need is run.
             tuning: overrides the choice of kernels. Products are in float32 by default.
-            reference: use the plain step-by-step interpreter.
-            precision: of matrix products, "float32" or "bfloat16".
         """
         check_kind("tuning", tuning, Tuning | None, "a Tuning, such as Tuning(reference=True)")
-        tuning = tuning or Tuning(reference=reference, precision=precision)
+        tuning = tuning or Tuning()
         plan = self.plan(outputs, tuning)
         inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
         chunk = checks.as_chunk(self._wiring, plan, inputs, flags)

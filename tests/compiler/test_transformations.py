@@ -102,7 +102,7 @@ def test_forward_mode_goes_through_a_language_model():
 
     def tangent(reference):
         def run(params):
-            return network.apply(params, [ids, ids[::-1]], reference=reference)[0]
+            return network.apply(params, [ids, ids[::-1]], tuning=nj.Tuning(reference=reference))[0]
 
         return jax.jvp(run, (params,), (random_params(network, 1),))
 

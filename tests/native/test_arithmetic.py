@@ -99,7 +99,7 @@ def test_saturated_gates_and_nan_stay_in_their_own_row(value):
 
     def results(reference):
         def total(x):
-            (y,), _ = network.apply(params, [x], reference=reference)
+            (y,), _ = network.apply(params, [x], tuning=nj.Tuning(reference=reference))
             return y.sum(), y
 
         return jax.grad(total, has_aux=True)(x)

@@ -41,7 +41,7 @@ def plain(model, tokens, carry=None):
         [jnp.asarray(tokens)[None]],
         carry,
         outputs=[logit_port(model)],
-        reference=True,
+        tuning=nj.Tuning(reference=True),
     )
     return jax.nn.log_softmax(logits[0]), carry
 

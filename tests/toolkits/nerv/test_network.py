@@ -75,7 +75,9 @@ def test_a_cell_whose_delays_the_user_wires():
         state = lstm(params.rename({"mine": "l.inputGateL_bp"}), x, *state, end="L")
     fast = outputs_and_gradients(network, params, [X])
     assert_close(fast[0][0][-1], state[0])
-    assert_close(fast, outputs_and_gradients(network, params, [X], reference=True))
+    assert_close(
+        fast, outputs_and_gradients(network, params, [X], tuning=nj.Tuning(reference=True))
+    )
 
 
 A, B = X[:3], X[3:]

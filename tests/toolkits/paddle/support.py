@@ -53,7 +53,9 @@ def run(network, params, names, data, *, gradients=False, outputs=None, referenc
     ]
 
     def cost(params):
-        values = network.apply(params, inputs, flags=flags, outputs=ports, reference=reference)[0]
+        values = network.apply(
+            params, inputs, flags=flags, outputs=ports, tuning=nj.Tuning(reference=reference)
+        )[0]
         rows = [
             (v.swapaxes(0, 1) if v.ndim == 3 else v)[m] for v, m in zip(values, masks, strict=True)
         ]

@@ -14,7 +14,9 @@ def test_the_scan_agrees_with_the_interpreter(cell):
     )
     arguments = network, random_params(network), [normal(0, 5, 2, 3)], random_flags(0, 5, 2)
     assert_close(
-        outputs_and_gradients(*arguments), outputs_and_gradients(*arguments, reference=True), 1e-4
+        outputs_and_gradients(*arguments),
+        outputs_and_gradients(*arguments, tuning=nj.Tuning(reference=True)),
+        1e-4,
     )
 
 

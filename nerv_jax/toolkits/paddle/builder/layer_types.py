@@ -161,7 +161,7 @@ class Chain:
         edge = "first" if config.select_first else "last"
         mode = {"max": "max", "average": _AVERAGES[strategy], "seqlastins": edge}[self._kind]
         if self._lowering.levels.is_row(self._name):
-            pool = sequences.PaddleRootPool() if mode == "root" else layers.Pool(mode)
+            pool = sequences.PaddleRootPool() if mode == "root" else layers.Pool(mode, literal=True)
             pooled = self._add("pool", pool, port)
         else:
             stride = max(config.seq_pool_stride, 0)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.layers.base import Context, Layer, Param, Params, Port, Whole
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.borders import Borders, zero_padding
@@ -124,8 +125,7 @@ class PaddleInnerSequence(Layer):
             [x.values if isinstance(x, Whole) else x for x in values],
             flags={axis: _flags_of(valid) for axis, valid in masks.items()},
             key=context.key,
-            reference=context.tuning.reference,
-            precision=context.tuning.precision or "float32",
+            tuning=Tuning(reference=context.tuning.reference, precision=context.tuning.precision),
         )
         for span in spans:
             output += spoiled(span[None]) if self.joins else spoiled(span[None])[0]
