@@ -11,9 +11,11 @@ from jax import ad_checkpoint, lax
 from jax.extend import core, linear_util
 
 import nerv_jax as nj
+from nerv_jax.errors import UsageError
 
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 writer = pytest.importorskip("nerv_jax.serve.onnx.writer")
+graph = pytest.importorskip("nerv_jax.serve.onnx.graph")
 
 SIZES = [0, 1e-30, 1e-6, 0.09, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 4.5, 8, 9, 20, 87, 89, 127.5, 300, 6e4]
 SIZES += [2**23 + 1, 2**31, 3e9, 2**32, 1e20, 3e38, np.inf]
@@ -314,3 +316,8 @@ def test_every_rule_gives_the_values_of_jax(dtype):
 def test_no_rule_is_missing_from_the_table():
     absent = {name for name in NEWER if not hasattr(lax, name)}
     assert set(writer.RULES) == set(TABLE) | OF_MODELS | absent | {"closed_call", "eval_jaxpr"}
+
+
+def test_a_limit_that_no_rule_foresees_is_still_a_refusal():
+    with pytest.raises(UsageError, match=r"breaks a limit of its ONNX operator: .*Sin.*\.jax file"):
+        in_onnx(lambda x: graph.alike("Sin", x), np.int32([1]))
