@@ -4,7 +4,6 @@ from . import nnx as nnx
 from . import optim as optim
 from .compiler.scan import scan as scan
 from .compiler.tuning import Tuning as Tuning
-from .compose.block_array import BlockArray as BlockArray
 from .compose.language_model import language_model as language_model
 from .compose.recurrences import gru as gru
 from .compose.recurrences import lstm as lstm
@@ -25,11 +24,9 @@ from .decode.labels import predict_labels as predict_labels
 from .decode.language import next_token as next_token
 from .decode.metrics import ErrorRate as ErrorRate
 from .decode.metrics import SequenceMetric as SequenceMetric
-from .decode.rescoring import rescore as rescore
 from .decode.sampling import sample as sample
-from .decode.scoring import evaluate_text as evaluate_text
-from .decode.scoring import score as score
 from .errors import NervError as NervError
+from .exporting.export import export as export
 from .formats.api import convert as convert
 from .formats.api import load_model as load_model
 from .formats.api import load_params as load_params
@@ -40,8 +37,13 @@ from .formats.frameworks import import_weights as import_weights
 from .formats.inspection import average as average
 from .formats.inspection import diff as diff
 from .formats.inspection import inspect as inspect
-from .graph.model import Model as Model
+from .graph.block_array import BlockArray as BlockArray
 from .graph.network import Network as Network
+from .language.rescoring import rescore as rescore
+from .language.scoring import evaluate_text as evaluate_text
+from .language.scoring import score as score
+from .language.training import train_language_model as train_language_model
+from .model import Model as Model
 from .ops.borders import SEQ_END as SEQ_END
 from .ops.borders import SEQ_NORM as SEQ_NORM
 from .ops.borders import SEQ_START as SEQ_START
@@ -50,7 +52,6 @@ from .params.placement import HOST as HOST
 from .params.repo import ParamRepo as ParamRepo
 from .params.trees import repo_to_tree as repo_to_tree
 from .params.trees import tree_to_repo as tree_to_repo
-from .serve.export import export as export
 from .serve.stream import Stream as Stream
 from .toolkits.nerv.batches import nerv_chunks as nerv_chunks
 from .toolkits.nerv.network import nerv_network as nerv_network
@@ -68,7 +69,6 @@ from .train.state import Evaluation as Evaluation
 from .train.state import History as History
 from .train.state import Report as Report
 from .train.state import TrainState as TrainState
-from .train.text import train_language_model as train_language_model
 from .train.trainer import Trainer as Trainer
 
 __version__: str

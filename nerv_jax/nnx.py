@@ -8,9 +8,9 @@ from flax import nnx
 from jax import Array
 
 from nerv_jax import layers
-from nerv_jax.compose.flax_bridge import as_layer
 from nerv_jax.compose.recurrences import gru, lstm
 from nerv_jax.graph.network import Network
+from nerv_jax.layers.flax_bridge import as_layer
 from nerv_jax.params.repo import ParamRepo
 
 __all__ = ["GRU", "LSTM", "NetworkModule", "as_layer"]

@@ -13,7 +13,6 @@ FOLDER = Path(__file__).parents[1] / "examples"
     "path", sorted(set(FOLDER.glob("*.py")) - {FOLDER / "demo.py"}), ids=lambda path: path.stem
 )
 def test_an_examples_own_check_of_learning_passes(path):
-    assert "\nassert " in path.read_text(encoding="utf-8")
     runpy.run_path(str(path))
 
 

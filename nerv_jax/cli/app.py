@@ -5,30 +5,31 @@ import logging
 import os
 import sys
 import warnings
-from importlib import import_module
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from nerv_jax import __version__
+from nerv_jax.cli import checkpoints, config, language, serving, speech, training, translation
 from nerv_jax.errors import NervError
 from nerv_jax.files.paths import explained
 
-_COMMANDS = {
-    "train": "training:train",
-    "eval": "language:evaluate",
-    "score": "language:score",
-    "sample": "language:sample",
-    "rescore": "language:rescore",
-    "translate": "translation:translate",
-    "forward": "speech:forward",
-    "inspect": "checkpoints:inspect",
-    "diff": "checkpoints:diff",
-    "average": "checkpoints:average",
-    "convert": "checkpoints:convert",
-    "export": "serving:export",
-    "config": "config:config",
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "train": training.train,
+    "eval": language.evaluate,
+    "score": language.score,
+    "sample": language.sample,
+    "rescore": language.rescore,
+    "translate": translation.translate,
+    "forward": speech.forward,
+    "inspect": checkpoints.inspect,
+    "diff": checkpoints.diff,
+    "average": checkpoints.average,
+    "convert": checkpoints.convert,
+    "export": serving.export,
+    "config": config.config,
 }
 
 app = typer.Typer(
@@ -38,10 +39,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for _name, _target in _COMMANDS.items():
-    _module, _function = _target.split(":")
-    _found = import_module(f"nerv_jax.cli.{_module}")
-    app.command(_name, cls=getattr(_found, "Command", None))(getattr(_found, _function))
+for _name, _function in _COMMANDS.items():
+    app.command(_name, cls=speech.Command if _name == "forward" else None)(_function)
 
 
 def _print_version(asked: bool) -> None:

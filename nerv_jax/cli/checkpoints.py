@@ -8,7 +8,7 @@ import typer
 
 import nerv_jax
 from nerv_jax.errors import UsageError
-from nerv_jax.formats.table import WRITABLE
+from nerv_jax.late_names import WRITABLE
 
 _Select = Annotated[
     list[str] | None,

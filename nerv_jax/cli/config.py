@@ -32,7 +32,7 @@ def config(
     from nerv_jax.config.conversion import convert_config
     from nerv_jax.errors import UsageError
     from nerv_jax.files.atomic import write_bytes
-    from nerv_jax.toolkit_tables import function_for
+    from nerv_jax.late_names import function_for
 
     if to == "binary" and out is None and sys.stdout.isatty():
         raise UsageError("Binary would garble the terminal. Give --out FILE, or redirect it.")

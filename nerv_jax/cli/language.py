@@ -55,7 +55,7 @@ def score(
         score_pairs(run, text, source, vocabs)
         return
 
-    from nerv_jax.decode.scoring import token_scores
+    from nerv_jax.language.scoring import token_scores
 
     for scores in token_scores(*_open(run), read_lines(text)):
         print(*(f"{value:.6f}" for value in (scores if per_token else [scores.sum(dtype=float)])))

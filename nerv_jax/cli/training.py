@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from nerv_jax.errors import UsageError
 from nerv_jax.files.commands import Typed
-from nerv_jax.toolkit_tables import function_for
+from nerv_jax.late_names import function_for
 
 if TYPE_CHECKING:
     from nerv_jax.train.state import Report
@@ -56,7 +56,7 @@ def train(
     }
     changes = list(settings or [])
     if model is None:
-        from nerv_jax.train.text import train_language_model
+        from nerv_jax.language.training import train_language_model
 
         _refuse(for_frames, "needs --model")
         changes += [] if epochs is None else [f"run.epochs={epochs}"]

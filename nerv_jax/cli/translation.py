@@ -69,7 +69,7 @@ def score_pairs(model: Path, target: str, source: str, vocabs: tuple[Path, Path]
     """Print the log-probability of each line of `target`, given that line of `source`."""
     from nerv_jax.errors import DataError, UsageError
     from nerv_jax.files.text import read_lines
-    from nerv_jax.toolkit_tables import function_for
+    from nerv_jax.late_names import function_for
 
     if source == target == "-":
         raise UsageError("Only one side can come from stdin. Name a file for the other.")

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 
 from nerv_jax import layers
-from nerv_jax.compose.block_array import BlockArray
-from nerv_jax.compose.residual import Residual
 from nerv_jax.compose.sequential import sequential
+from nerv_jax.graph.block_array import BlockArray
 from nerv_jax.graph.connections import INPUT, OUTPUT
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.residual import Residual
 
 _MOST_HEADS = 4
 

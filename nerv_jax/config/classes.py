@@ -9,7 +9,7 @@ from nerv_jax.config import overrides, spellings
 from nerv_jax.config.view import ConfigView, parse, view_of
 from nerv_jax.errors import ConfigError, MissingKeyError, nearest
 from nerv_jax.files.paths import PathLike
-from nerv_jax.toolkit_tables import function_for
+from nerv_jax.late_names import function_for
 
 if TYPE_CHECKING:
     import optax

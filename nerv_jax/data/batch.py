@@ -3,12 +3,12 @@
 import abc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
+from nerv_jax.data.picture import flags_html
 from nerv_jax.errors import DataError
 from nerv_jax.graph.connections import INPUT
 from nerv_jax.graph.padding import sequence_flags
@@ -93,7 +93,7 @@ class Batch:
         return batch
 
     def _repr_html_(self) -> str:
-        return import_module("nerv_jax.display.flags").flags_html([self])
+        return flags_html([self.flags])
 
 
 class Batches(abc.ABC):
@@ -111,7 +111,7 @@ class Batches(abc.ABC):
         return self.epoch(0)
 
     def _repr_html_(self) -> str:
-        return import_module("nerv_jax.display.flags").flags_html(self)
+        return flags_html(batch.flags for batch in self)
 
 
 def as_batch(item: Any) -> Batch:

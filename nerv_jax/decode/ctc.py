@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.decode.fusion import Fusion
 from nerv_jax.errors import DataError, UsageError, check_amount, check_count
-from nerv_jax.graph.model import Model
+from nerv_jax.model import Model
 
 _HALF_PRECISION = 1e-2
 

@@ -9,7 +9,7 @@ import numpy as np
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.decode.language import logit_port, next_token
 from nerv_jax.errors import UsageError, check_kind
-from nerv_jax.graph.model import Model
+from nerv_jax.model import Model
 
 
 class _Reading(NamedTuple):

@@ -14,10 +14,11 @@ from nerv_jax.decode.choice import Search
 from nerv_jax.decode.stepwise import Past, Prompts, Stepwise
 from nerv_jax.errors import DataError, UsageError, check_amount, check_count, check_kind, listing
 from nerv_jax.graph import checks, padding
-from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.outputs import prediction_ports
 from nerv_jax.layers.activations import Softmax
 from nerv_jax.layers.base import Params
+from nerv_jax.model import Model
 
 _SHORTEST = 16
 _LEAST_WORK = 10**8  # multiply-adds a step, below which a smaller batch hardly repays compiling

@@ -9,10 +9,11 @@ import numpy as np
 from nerv_jax.decode.ctc import ctc_decode
 from nerv_jax.errors import UsageError, check_kind
 from nerv_jax.graph.connections import INPUT, OUTPUT
-from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.outputs import prediction_ports
 from nerv_jax.layers.losses import Loss
 from nerv_jax.layers.sequence_losses import CRF, CTC, Viterbi
+from nerv_jax.model import Model
 
 
 def predict_labels(

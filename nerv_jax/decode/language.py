@@ -9,10 +9,14 @@ from jax import Array
 
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.errors import UsageError
-from nerv_jax.graph.execution import Carry
-from nerv_jax.graph.model import Model, prediction_ports
+from nerv_jax.graph.outputs import prediction_ports
+from nerv_jax.graph.run import Carry
 from nerv_jax.layers.activations import Softmax
+from nerv_jax.model import Model
 from nerv_jax.serve.tokens import Predictor
+
+# The key in a model's metadata that says whether it was trained on independent sentences.
+INDEPENDENT = "independent_sentences"
 
 
 def logit_port(model: Model, vocabulary: Vocabulary | None = None) -> str:

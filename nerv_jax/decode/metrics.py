@@ -7,11 +7,12 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from nerv_jax.decode.generation import decoder_of, generate
+from nerv_jax.decode.host_metrics import Examples, HostMetric
 from nerv_jax.decode.labels import loss_layer, predict_labels
 from nerv_jax.errors import DataError, UsageError, check_kind, listing
-from nerv_jax.graph.model import Model, prediction_ports
+from nerv_jax.graph.outputs import prediction_ports
 from nerv_jax.layers.sequence_losses import CTC
-from nerv_jax.train.host_metrics import Examples, HostMetric
+from nerv_jax.model import Model
 
 
 class SequenceMetric(HostMetric):

@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from nerv_jax.data.vocabulary import Vocabulary
-from nerv_jax.decode.language import logit_port, predictor
+from nerv_jax.decode.language import INDEPENDENT, logit_port, predictor
 from nerv_jax.errors import check_amount, check_count
-from nerv_jax.graph.execution import Carry
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.padding import bucket_length
+from nerv_jax.graph.run import Carry
+from nerv_jax.model import Model
 from nerv_jax.serve.single import Weights
 from nerv_jax.serve.tokens import TokenStep
-from nerv_jax.train.text import INDEPENDENT
 
 
 def sample(

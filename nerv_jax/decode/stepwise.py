@@ -13,8 +13,8 @@ from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.connections import End, Feed
 from nerv_jax.graph.cycle import Member, push, step_members
-from nerv_jax.graph.execution import slot_params
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.run import slot_params
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.layers.base import Context, Params, Whole
 from nerv_jax.ops.borders import SEQ_NORM, select

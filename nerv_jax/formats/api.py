@@ -13,7 +13,7 @@ from nerv_jax.formats.edits import edited
 from nerv_jax.params.ids import Patterns, match_ids
 
 if TYPE_CHECKING:  # JAX is slow to import, and most conversions do without it
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
     from nerv_jax.params.repo import ParamRepo
 
 

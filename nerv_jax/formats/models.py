@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nerv_jax import toolkit_tables
+from nerv_jax import late_names
 from nerv_jax.errors import FormatError, NervError, NervWarning, listing
 from nerv_jax.files.paths import PathLike, os_errors
 from nerv_jax.formats import orbax, registry
@@ -16,7 +16,7 @@ from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.orbax.structure import Structure
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
     from nerv_jax.params.repo import ParamRepo
 
 _TRAINERS_PICKLES = ("history_errs", "zipped_params")  # as dl4mt and Nematus name them
@@ -59,7 +59,7 @@ class Family:
 
 def families() -> list[Family]:
     """Those of all toolkits."""
-    return [toolkit_tables.load(target) for target in toolkit_tables.FAMILIES]
+    return [late_names.load(target) for target in late_names.FAMILIES]
 
 
 def read(path: Path, name: str) -> "Model":

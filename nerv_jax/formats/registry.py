@@ -1,7 +1,7 @@
 """Which module reads and writes which file.
 
-A format is a module that exposes a `Format`, and one line in `table.FORMATS` or, for a
-toolkit's, in `toolkit_tables.FORMATS`. Its functions are plain:
+A format is a module that exposes a `Format`, and one line in `late_names.FORMATS`. Its functions
+are plain:
 
 - `recognise(path, head)` says whether the file or folder is of this kind. `head` is the first
   4096 bytes of a file, and empty for a folder. It never raises, and it says yes to a damaged
@@ -16,7 +16,6 @@ toolkit's, in `toolkit_tables.FORMATS`. Its functions are plain:
 """
 
 import difflib
-import pkgutil
 import re
 import threading
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
@@ -27,16 +26,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nerv_jax import toolkit_tables
+from nerv_jax import late_names
 from nerv_jax.errors import FormatError, UsageError, check_choice
 from nerv_jax.files.atomic import OwnFiles, atomic_target, standing
 from nerv_jax.files.paths import PathLike, existing, expanded, local, os_errors
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.downloads import weights_file
-from nerv_jax.formats.table import FORMATS
+from nerv_jax.late_names import FORMATS
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,7 @@ _HEAD_BYTES = 4096
 def named(name: str) -> Format:
     """The format called `name`; its module is imported now."""
     check_choice("format", name, FORMATS)
-    target = FORMATS[name][0]
-    if name in toolkit_tables.FORMATS:
-        return toolkit_tables.load(target)
-    return pkgutil.resolve_name(f"nerv_jax.formats.{target}")
+    return late_names.load(FORMATS[name][0])
 
 
 def identify(path: PathLike) -> tuple[Path, str]:

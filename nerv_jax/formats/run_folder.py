@@ -14,7 +14,7 @@ from nerv_jax.formats.registry import Format
 from nerv_jax.formats.run_layout import BEST, LAST, MARKER, STATE_PREFIX
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 VERSION = 1
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from nerv_jax.errors import DataError, MissingKeyError, ParamError, check_kind, listing, nearest
 from nerv_jax.graph.connections import INPUT, End, Feed
-from nerv_jax.graph.execution import Chunk
 from nerv_jax.graph.padding import sequence_flags
+from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import TIME, Wiring, same_shape
 from nerv_jax.layers.base import Port, Whole

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -12,25 +11,25 @@ from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import WiringError
 from nerv_jax.graph.checks import whole_sequence_layers
 from nerv_jax.graph.connections import OUTPUT, End
-from nerv_jax.graph.execution import Chunk, execute, fresh_carry
+from nerv_jax.graph.execution import execute, fresh_carry
+from nerv_jax.graph.planned import Planned
+from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.schedule import Schedule
-from nerv_jax.graph.wiring import Wiring
 from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.borders import SEQ_NORM
-
-if TYPE_CHECKING:
-    from nerv_jax.graph.network import Network
 
 
 def as_layer(value: Any, name: str) -> Layer:
     """`value` itself, or a network or NNX module wrapped as a layer."""
     if isinstance(value, Layer):
         return value
-    if isinstance(getattr(value, "wiring", None), Wiring):
+    if isinstance(value, Planned):
         return Nested(value) if _looks_across_frames(value) else NestedFrames(value)
     if is_nnx_module(value):
-        return import_module("nerv_jax.compose.flax_bridge").as_layer(value)
+        from nerv_jax.layers import flax_bridge  # Flax is slow to import
+
+        return flax_bridge.as_layer(value)
     raise WiringError(
         f"Layer {name!r} is {value!r}, which is no layer. Use one from nj.layers, a Network or an "
         "NNX module, or wrap a function in nj.layers.Lambda."
@@ -42,7 +41,7 @@ def is_nnx_module(value: Any) -> bool:
     return any(cls.__module__.startswith("flax.nnx") for cls in type(value).__mro__)
 
 
-def _looks_across_frames(network: "Network") -> bool:
+def _looks_across_frames(network: Planned) -> bool:
     wiring = network.wiring
     return any(feed.delay for _, feed in wiring.edges()) or any(
         isinstance(layer, SequenceLayer) or layer.pools for layer in wiring.layers.values()
@@ -53,7 +52,7 @@ def _looks_across_frames(network: "Network") -> bool:
 class _Wrapper(Layer):
     """Its slots are the inner network's ids, and its ports the inner `<input>` and `<output>`."""
 
-    network: "Network"
+    network: Planned
     finite: ClassVar[bool] = True  # the inner run guards its own layers
 
     def __post_init__(self) -> None:

@@ -1,9 +1,7 @@
 """`Network`: named layers and time-delayed connections."""
 
-import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
@@ -24,12 +22,14 @@ from nerv_jax.errors import (
     nearest,
 )
 from nerv_jax.graph import checks, schedule
-from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, Feed, as_connection, resolve
-from nerv_jax.graph.execution import Carry, Chunk, execute, name_number
+from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, as_connection
+from nerv_jax.graph.execution import execute
 from nerv_jax.graph.nested import as_layer
+from nerv_jax.graph.picture import network_html
+from nerv_jax.graph.planned import Planned
 from nerv_jax.graph.pooled_frames import check_pooled_frames, with_literal_pools
+from nerv_jax.graph.run import Carry, Chunk, name_number
 from nerv_jax.graph.schedule import Schedule
-from nerv_jax.graph.stacks import with_wavefronts
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.layers.base import Context, Layer, Params
 from nerv_jax.layers.registry import from_json, register, to_json
@@ -40,7 +40,7 @@ _VERSION = 1
 
 
 @register("Network")
-class Network:
+class Network(Planned):
     """An immutable graph of layers, checked when it is built.
 
     Args:
@@ -64,10 +64,8 @@ class Network:
         self._layers = {name: as_layer(layer, name) for name, layer in layers.items()}
         self._connections = tuple(map(as_connection, connections))
         self._axes = dict(axes or {})
-        self._wiring = Wiring(self.layers, self._connections, self._axes)
-        self._order = schedule.components(self._wiring)
+        super().__init__(Wiring(self.layers, self._connections, self._axes))
         check_pooled_frames(self._wiring)
-        self._plan = functools.cache(functools.partial(schedule.plan, self._wiring, self._order))
         self._compiled = jax.jit(self._execute, static_argnums=(0, 1))
 
     @property
@@ -200,28 +198,7 @@ class Network:
         return f"Network({len(self._layers)} layers)\n{self.schedule()}"
 
     def _repr_html_(self) -> str:
-        return import_module("nerv_jax.display.graphs").network_html(self)
-
-    @property
-    def wiring(self) -> Wiring:
-        """Resolved ports, widths and axes. For the library's own use; it may change."""
-        return self._wiring
-
-    def plan(self, outputs: Sequence[str] | None, tuning: Tuning | None = None) -> Schedule:
-        """The schedule for `outputs`. For the library's own use; it may change."""
-        fuse = tuning is None or not tuning.reference
-        names = [outputs] if isinstance(outputs, str) else outputs
-        feeds = self._wiring.feeds[OUTPUT] if names is None else map(self._feed, names)
-        plan = self._plan(tuple(feeds), fuse)
-        return with_wavefronts(self._wiring, plan) if fuse and tuning and tuning.wavefront else plan
-
-    def _feed(self, name: str) -> Feed:
-        if not name.startswith(OUTPUT):
-            return Feed(resolve(name, self._layers, "output"))
-        port, feeds = resolve(name, self._layers, "input").port, self._wiring.feeds[OUTPUT]
-        if port >= len(feeds):
-            raise WiringError(f"There is no {name}: the network has {len(feeds)} outputs.")
-        return feeds[port]
+        return network_html(self._wiring)
 
     def _execute(
         self,

@@ -6,7 +6,7 @@ frame as a chunk of one step, with the carry that passes between any two chunks.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,11 @@ from nerv_jax.compiler.scan import scan
 from nerv_jax.compiler.step import Builder, Value, free_values, needed
 from nerv_jax.graph.connections import End
 from nerv_jax.graph.cycle import State
+from nerv_jax.graph.run import Run
 from nerv_jax.graph.schedule import Cycle, Single, Wavefront, names_in
 from nerv_jax.layers.base import Whole
 from nerv_jax.layers.dropout import Dropout
 from nerv_jax.ops.borders import Borders, fill_padding, select
-
-if TYPE_CHECKING:
-    from nerv_jax.graph.execution import Run
 
 Values = dict[End, Array]
 
@@ -41,7 +39,7 @@ class _Frames(NamedTuple):
     time: Array
 
 
-def run_wavefront(run: "Run", wave: Wavefront) -> bool:
+def run_wavefront(run: Run, wave: Wavefront) -> bool:
     """Add the wavefront's outputs and states to `run`, unless its stages must go one by one."""
     inside = set(names_in(wave))
     steps = len(run.valid(run.wiring.axes[wave.name]))
@@ -100,7 +98,7 @@ def run_wavefront(run: "Run", wave: Wavefront) -> bool:
 
 
 class _Level:
-    def __init__(self, run: "Run", stages: Sequence[Single | Cycle], inside: set[str]) -> None:
+    def __init__(self, run: Run, stages: Sequence[Single | Cycle], inside: set[str]) -> None:
         self._run, self._stages, wiring = run, stages, run.wiring
         self.names = [name for stage in stages for name in names_in(stage)]
         self._axis = wiring.axes[self.names[0]]

@@ -1,9 +1,6 @@
 """Layers, and the protocol for writing new ones."""
 
-from importlib import import_module
-from typing import Any
-
-from nerv_jax import toolkit_tables
+from nerv_jax import late_names
 from nerv_jax.layers.activations import (
     GELU,
     ClipErrors,
@@ -67,7 +64,6 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "Recurrent",
-    "Residual",
     "Scale",
     "SequenceLayer",
     "SiLU",
@@ -83,16 +79,4 @@ __all__ = [
     "Whole",
     "register",
 ]
-__all__ += list(toolkit_tables.PUBLIC_LAYERS)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "Residual":  # it is made of a network, so it lives further down the import order
-        return import_module("nerv_jax.compose.residual").Residual
-    if name not in toolkit_tables.PUBLIC_LAYERS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return toolkit_tables.load(f"{toolkit_tables.PUBLIC_LAYERS[name]}:{name}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = late_names.offering(__name__, __all__, late_names.PUBLIC_LAYERS)

@@ -2,23 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
 
-from nerv_jax import toolkit_tables
+from nerv_jax import late_names
 from nerv_jax.errors import FormatError, NervError, UsageError, nearest
 
 _Class = TypeVar("_Class", bound=type)
 _CLASSES: dict[str, Any] = {}
 _NAMES: dict[type, str] = {}
-# Layers that are made of networks live further down the import order.
-_COMPOSITES = (
-    "nerv_jax.graph.network",
-    "nerv_jax.compose.block_array",
-    "nerv_jax.compose.residual",
-)
 
 
 def register(name: str) -> Callable[[_Class], _Class]:
@@ -88,12 +81,9 @@ def from_json(data: Any, where: str) -> Any:
 
 
 def _find(name: str, where: str) -> Any:
-    if name not in _CLASSES:
-        for composite in _COMPOSITES:
-            import_module(composite)
-    if name not in _CLASSES:
-        for module in toolkit_tables.LAYER_MODULES:
-            toolkit_tables.load(module)
+    for module in late_names.LAYER_MODULES:
+        if name not in _CLASSES:
+            late_names.load(module)
     if name not in _CLASSES:
         raise FormatError(
             f"Layer {where!r} has the unknown type {name!r}.{nearest(name, _CLASSES)} "

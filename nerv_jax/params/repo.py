@@ -4,7 +4,6 @@ import copy
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from importlib import import_module
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 
 from nerv_jax.errors import MissingKeyError, ParamError, listing, nearest
 from nerv_jax.params.ids import Patterns, match_ids
+from nerv_jax.params.picture import repo_html
 from nerv_jax.params.placement import Placement, Target, frozen, host_copy, move, placement_of
 
 Metadata = Mapping[str, Mapping[str, Any]]
@@ -149,7 +149,7 @@ class ParamRepo(Mapping[str, Any]):
         return "ParamRepo({\n" + "".join(rows) + "})" if rows else "ParamRepo({})"
 
     def _repr_html_(self) -> str:
-        return import_module("nerv_jax.display.tables").repo_html(self)
+        return repo_html(self)
 
     @property
     def metadata(self) -> Metadata:

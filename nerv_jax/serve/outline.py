@@ -8,13 +8,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.compose.block_array import SequenceBlockArray
-from nerv_jax.compose.residual import SequenceResidual
 from nerv_jax.errors import UsageError
+from nerv_jax.graph.block_array import SequenceBlockArray
 from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
-from nerv_jax.graph.model import prediction_ports
 from nerv_jax.graph.nested import Nested
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.outputs import prediction_ports
+from nerv_jax.graph.planned import Planned
+from nerv_jax.graph.residual import SequenceResidual
 from nerv_jax.graph.schedule import Cycle
 from nerv_jax.graph.wiring import Axis
 from nerv_jax.layers.activations import Identity
@@ -132,9 +133,10 @@ class Outline:
             ]
 
 
-def cycle_members(network: Network) -> set[str]:
+def cycle_members(network: Planned) -> set[str]:
     """The layers that lie in a cycle."""
-    ports = [str(End(name, 0)) for name, layer in network.layers.items() if layer.output_ports()]
+    layers = network.wiring.layers.items()
+    ports = [str(End(name, 0)) for name, layer in layers if layer.output_ports()]
     stages = network.plan(ports).stages
     return {name for stage in stages if isinstance(stage, Cycle) for name in stage.names}
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
-from nerv_jax.graph.execution import Carry, Chunk, execute, fresh_carry
+from nerv_jax.graph.execution import execute, fresh_carry
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.run import Carry, Chunk
 from nerv_jax.layers.base import Context, Params
 from nerv_jax.ops.borders import Borders, select, zero_padding
 from nerv_jax.serve.outline import Outline

@@ -1,16 +1,16 @@
 """The compiled programs that all streams of one model share."""
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph import checks
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
+from nerv_jax.params.repo import ParamRepo
 from nerv_jax.serve.outline import Outline
 from nerv_jax.serve.pieces import Pieces
 from nerv_jax.serve.single import SingleStep, kinds_of, may_be_native
@@ -27,10 +27,23 @@ def piece_size(frames: int) -> int:
     return next(size for size in _SIZES if 2 * frames > size)
 
 
+@runtime_checkable
+class Served(Protocol):
+    """What serving needs of a `Model`."""
+
+    @property
+    def network(self) -> Network: ...
+
+    @property
+    def device_params(self) -> ParamRepo: ...
+
+    def compiled(self, build: Callable[..., Any], *arguments: Hashable) -> Any: ...
+
+
 class Programs:
     """A model's `Pieces` for one batch size, on NumPy arrays. It holds no state of a stream."""
 
-    def __init__(self, model: Model, outputs: tuple[str, ...] | None, batch: int) -> None:
+    def __init__(self, model: Served, outputs: tuple[str, ...] | None, batch: int) -> None:
         outline, self.pieces, self._advance = _traced(model.network, outputs)
         wiring = model.network.wiring
         params = checks.needed_params(wiring, outline.param_layers, model.device_params)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from nerv_jax.errors import DataError, check_count, check_kind, listing
-from nerv_jax.graph.model import Model
 from nerv_jax.serve import frames
-from nerv_jax.serve.programs import Programs, piece_size
+from nerv_jax.serve.programs import Programs, Served, piece_size
 
 _MOST_DIRECT = 4  # frames that are sooner run one by one than handed to XLA
 
@@ -29,9 +28,9 @@ class Stream:
     _state: list[Any]
 
     def __init__(
-        self, model: Model, batch_size: int | None = None, *, outputs: Sequence[str] | None = None
+        self, model: Served, batch_size: int | None = None, *, outputs: Sequence[str] | None = None
     ) -> None:
-        check_kind("model", model, Model, "a Model")
+        check_kind("model", model, Served, "a Model")
         if batch_size is not None:
             check_count("batch_size", batch_size)
         ports = None if outputs is None else (outputs,) if isinstance(outputs, str) else (*outputs,)

@@ -12,12 +12,13 @@ from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph import checks
-from nerv_jax.graph.execution import Carry, Chunk, execute, fresh_carry
-from nerv_jax.graph.model import Model
+from nerv_jax.graph.execution import execute, fresh_carry
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.run import Carry, Chunk
 from nerv_jax.layers.base import Context
 from nerv_jax.ops.borders import Borders
 from nerv_jax.serve.outline import Outline
+from nerv_jax.serve.programs import Served
 from nerv_jax.serve.single import SingleStep, Weights, kinds_of, may_be_native
 
 _MOST_BATCH_SIZES = 4  # each keeps a packed copy of the weights
@@ -43,7 +44,7 @@ class TokenStep:
 class Predictor:
     """`TokenStep` on one model's weights, with as little Python around each call as is safe."""
 
-    def __init__(self, model: Model, port: str) -> None:
+    def __init__(self, model: Served, port: str) -> None:
         network, plan = model.network, model.network.plan([port])
         self._network, self._port = network, port
         self._params = checks.needed_params(network.wiring, plan.layers, model.device_params)

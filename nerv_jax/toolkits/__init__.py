@@ -1,1 +1,1 @@
-"""One package for each older toolkit. The engine reaches them through `toolkit_tables` alone."""
+"""One package for each older toolkit. The engine reaches them through `late_names` alone."""

@@ -1,22 +1,33 @@
 """The picture of a training history."""
 
+import base64
 import io
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from nerv_jax.train.state import History
+from nerv_jax.markup import BLUE, ORANGE, block, tag
 
 # Readable on white and on black, as the picture of a notebook is transparent.
 _INK = "#808080"
-_COLOURS = {"training": "#2f81f7", "validation": "#e8710a"}
+_COLOURS = {"training": BLUE, "validation": ORANGE}
 
 
-def picture(history: History, format: str) -> bytes:
-    """Loss by epoch, and a panel for each metric, as "png" or "svg"."""
+def curves_html(lines: Sequence[Mapping[str, Any]]) -> str:
+    """The `picture` for a notebook."""
+    if not lines:
+        return block("No epochs yet.")
+    source = f"data:image/svg+xml;base64,{base64.b64encode(picture(lines, 'svg')).decode()}"
+    return block(tag("img", src=source, alt="learning curves", style="max-width:100%"))
+
+
+def picture(lines: Sequence[Mapping[str, Any]], format: str) -> bytes:
+    """Panels for the loss and each metric in lines of `Report.to_dict`, as "png" or "svg"."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    lines = [report.to_dict() for report in history]
-    metrics = (name for r in history for name in (*r.train_metrics, *r.valid_metrics))
-    names = ["loss", *dict.fromkeys(metrics)]
+    keys = (key.partition("_") for line in lines for key in line)
+    figures = (name for side, _, name in keys if side in ("train", "valid"))
+    names = [name for name in dict.fromkeys(["loss", *figures]) if name != "perplexity"]
     figure = Figure(figsize=(5.5 * len(names), 3.2), layout="constrained")
     for name, panel in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         for (label, colour), prefix in zip(_COLOURS.items(), ("train", "valid"), strict=True):

@@ -10,7 +10,8 @@ from nerv_jax.compiler import report
 from nerv_jax.errors import NervError, check_count
 from nerv_jax.graph import schedule
 from nerv_jax.graph.connections import End
-from nerv_jax.graph.execution import Chunk, execute
+from nerv_jax.graph.execution import execute
+from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.wiring import Wiring
 from nerv_jax.layers.base import Context
 from nerv_jax.ops.borders import SEQ_NORM

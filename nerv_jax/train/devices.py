@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from nerv_jax.graph.execution import Chunk
+from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.wiring import Wiring
 from nerv_jax.train.objective import CheckedBatch
 

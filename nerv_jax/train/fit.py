@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nerv_jax.errors import NervWarning, UsageError, check_count
-from nerv_jax.graph.execution import Carry
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.run import Carry
+from nerv_jax.model import Model
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.infinities import infinite_ids
 from nerv_jax.train.monitor import Monitor

@@ -16,10 +16,12 @@ from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError, UsageError
 from nerv_jax.graph import checks
 from nerv_jax.graph.connections import OUTPUT
-from nerv_jax.graph.execution import Carry, Chunk, execute
-from nerv_jax.graph.model import maker_of, output_makers, prediction_ports
+from nerv_jax.graph.execution import execute
 from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.outputs import maker_of, output_makers, prediction_ports
+from nerv_jax.graph.planned import Planned
+from nerv_jax.graph.run import Carry, Chunk
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Axis
 from nerv_jax.layers.base import Context, Layer, Params
@@ -157,12 +159,12 @@ def _loss_signs(network: Network, makers: Mapping[str, Layer | None]) -> dict[st
     return signs
 
 
-def _has_likelihood(network: Network) -> bool:
+def _has_likelihood(network: Planned) -> bool:
     return any(
         _has_likelihood(layer.network)
         if isinstance(layer, Nested | NestedFrames)
         else isinstance(layer, Loss) and layer.sign < 0
-        for layer in network.layers.values()
+        for layer in network.wiring.layers.values()
     )
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data.batch import Batch, Batches, as_batch
 from nerv_jax.errors import DataError
-from nerv_jax.graph.execution import Carry, fresh_carry
+from nerv_jax.graph.execution import fresh_carry
+from nerv_jax.graph.run import Carry
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.progress import progress_bar
 from nerv_jax.train.devices import Devices

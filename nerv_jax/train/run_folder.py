@@ -20,9 +20,9 @@ from nerv_jax.files.paths import PathLike, is_there, local, os_errors
 from nerv_jax.formats import orbax
 from nerv_jax.formats import run_layout as layout
 from nerv_jax.formats.run_folder import VERSION, check_version, saved
-from nerv_jax.graph.execution import Carry
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.run import Carry
+from nerv_jax.model import Model
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train import curves, snapshot
 from nerv_jax.train.monitor import Monitor
@@ -189,7 +189,7 @@ class RunFolder:
         if history:
             lines = "".join(json.dumps(report.to_dict()) + "\n" for report in history)
             atomic.write_bytes(self.path / layout.METRICS, lines.encode(), overwrite=True)
-            picture = curves.picture(history, "png")
+            picture = curves.picture([report.to_dict() for report in history], "png")
             atomic.write_bytes(self.path / layout.CURVES, picture, overwrite=True)
 
     def _log(self, line: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from nerv_jax.errors import UsageError, check_version
 from nerv_jax.formats.run_layout import STATE_PREFIX
-from nerv_jax.graph.execution import Carry
+from nerv_jax.graph.run import Carry
 from nerv_jax.params.placement import DEVICE
 from nerv_jax.params.repo import ParamRepo, adopt
 from nerv_jax.train.dispatch import diverged

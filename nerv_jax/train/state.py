@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
-from nerv_jax.graph.execution import Carry
+from nerv_jax.graph.run import Carry
 from nerv_jax.params.repo import ParamRepo
+from nerv_jax.train.curves import curves_html
 
 _LARGEST_EXPONENT = 709.0
 
@@ -90,7 +90,7 @@ class History(tuple[Report, ...]):
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     def _repr_html_(self) -> str:
-        return import_module("nerv_jax.display.curves").history_html(self)
+        return curves_html([report.to_dict() for report in self])
 
 
 class Average(NamedTuple):

@@ -15,6 +15,7 @@ from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data.batch import Batch, Batches, as_batch
+from nerv_jax.decode.host_metrics import HostMetric, measured
 from nerv_jax.errors import (
     DivergedError,
     UsageError,
@@ -26,9 +27,9 @@ from nerv_jax.errors import (
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.run_layout import TUNING
 from nerv_jax.graph import checks
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.layers.base import Context
+from nerv_jax.model import Model
 from nerv_jax.optim.adapter import as_rule
 from nerv_jax.optim.schedule import EpochSchedule
 from nerv_jax.params.ids import Patterns, match_ids
@@ -36,7 +37,6 @@ from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.dispatch import Tally, diverged
 from nerv_jax.train.fit import Stopping, Training, Watcher, fit
-from nerv_jax.train.host_metrics import HostMetric, measured
 from nerv_jax.train.infinities import check_not_diverged, infinite_ids
 from nerv_jax.train.measures import Measure
 from nerv_jax.train.monitor import Monitor
@@ -422,5 +422,5 @@ def _moved(state: TrainState, moving: StepState) -> TrainState:
 
 
 def _like(original: ParamRepo, params: ParamRepo) -> ParamRepo:
-    """`params` with the metadata of `original`; `jit` returns that of its first call."""
+    """`params` with the metadata of `original`; `jit` may return none."""
     return original.map(lambda id, _: params[id])

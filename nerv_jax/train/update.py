@@ -10,7 +10,7 @@ from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph.connections import INPUT
-from nerv_jax.graph.execution import Carry
+from nerv_jax.graph.run import Carry
 from nerv_jax.graph.schedule import Single
 from nerv_jax.layers.base import Context
 from nerv_jax.layers.linear import Embedding

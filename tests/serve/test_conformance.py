@@ -9,8 +9,8 @@ import nerv_jax as nj
 from nerv_jax.errors import UsageError
 from nerv_jax.serve.outline import Outline
 from tests import conformance
+from tests.exporting.runtimes import as_given, frame_by_frame, opened, refusal
 from tests.serve.networks import as_tuple
-from tests.serve.runtimes import as_given, frame_by_frame, opened, refusal
 from tests.support import L, assert_close
 from tests.toolkits.paddle.support import as_batch
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import nerv_jax as nj
-from nerv_jax import toolkit_tables
+from nerv_jax import late_names
 from nerv_jax.layers import registry
 from nerv_jax.serve.outline import Outline
 from nerv_jax.toolkits.paddle.layers.costs import PaddleCTC
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleBatchNorm
+from tests.exporting.runtimes import as_given, frame_by_frame, opened, refusal
 from tests.promises.test_stored_layers import SAMPLES
 from tests.serve.networks import STREAMING, WHOLE
-from tests.serve.runtimes import as_given, frame_by_frame, opened, refusal
 from tests.support import L, assert_close, normal, random_params
 
 REFUSED = """Attention Bidirectional CRF CTC MultiBasis PaddleBatchNorm PaddleCRF PaddleCTC
@@ -83,8 +83,8 @@ def test_it_streams_or_is_refused_by_name(name):
 
 @pytest.mark.slow
 def test_no_registered_layer_is_left_out():
-    for module in toolkit_tables.LAYER_MODULES:
-        toolkit_tables.load(module)
+    for module in late_names.LAYER_MODULES:
+        late_names.load(module)
     networks = [sample(name)[0].network for name in each_sample.args[1]]
     networks += [build() for build in (STREAMING | WHOLE).values()]
     tried = {type(layer) for network in networks for layer in network.layers.values()}

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 from nerv_jax.errors import UsageError
 from nerv_jax.formats.inspection import text
 from nerv_jax.formats.inspection.sources import Checkpoint, name_of, opened
+from nerv_jax.markup import MOST_ROWS, table
 from nerv_jax.params.diff import largest_error
 from nerv_jax.params.ids import Patterns, match_ids
 
@@ -55,8 +55,10 @@ class Diff:
         return "\n".join([*text.table(rows, left=2), self._summary()])
 
     def _repr_html_(self) -> str:
-        show = import_module("nerv_jax.display.tables").differences_html
-        return show(self._differences(), self._summary())
+        rows, summary = self._differences(), self._summary()
+        if len(rows) > MOST_ROWS:
+            summary += f". The first {MOST_ROWS} of {len(rows)} differences are shown"
+        return table(("id", "difference"), rows[:MOST_ROWS], summary)
 
     def _differences(self) -> list[tuple[str, str]]:
         found = [(id, f"only in {self.names[0]}") for id in self.only_first]

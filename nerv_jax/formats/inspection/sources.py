@@ -11,7 +11,7 @@ from nerv_jax.formats.arrays import Arrays
 
 if TYPE_CHECKING:
     from nerv_jax.files.paths import PathLike
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 Checkpoint: TypeAlias = "PathLike | Mapping[str, Any] | Model"
 

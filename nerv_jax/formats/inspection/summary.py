@@ -10,6 +10,7 @@ from nerv_jax.formats import registry
 from nerv_jax.formats.arrays import Entry
 from nerv_jax.formats.inspection import text
 from nerv_jax.formats.inspection.sources import Checkpoint, is_path, name_of, opened
+from nerv_jax.markup import size_text
 from nerv_jax.params.dtypes import is_number
 from nerv_jax.params.ids import Patterns, match_ids
 from nerv_jax.params.statistics import Statistics, statistics_of
@@ -59,10 +60,10 @@ class Inspection:
             rows[0] += ["min", "max", "mean", "std", "NaN", "inf"]
         for id, entry in self.params.items():
             row = [text.shown(id), str(entry.shape), str(entry.dtype), f"{entry.size:,}"]
-            row += [text.size_text(entry.nbytes), *_figures(self.statistics.get(id))]
+            row += [size_text(entry.nbytes), *_figures(self.statistics.get(id))]
             rows.append(row[: len(rows[0])])
         total = f"{text.counted(len(self.params), 'array')}, {text.counted(self.size, 'value')}"
-        total += f", {text.size_text(self.nbytes)}" + (f" ({self.format})" if self.format else "")
+        total += f", {size_text(self.nbytes)}" + (f" ({self.format})" if self.format else "")
         return "\n".join([*(text.table(rows, left=3) if self.params else ()), total])
 
 

@@ -15,7 +15,7 @@ from nerv_jax.formats.orbax.structure import Structure
 from nerv_jax.formats.registry import Format, new_target, no_network
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
     from nerv_jax.params.repo import ParamRepo
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from nerv_jax.formats.arrays import Arrays, raw_bytes
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Structure:
 
     def model(self, arrays: Arrays) -> "Model":
         """The model, with its shared parameters read from `arrays`."""
-        from nerv_jax.graph.model import Model
         from nerv_jax.graph.network import Network
+        from nerv_jax.model import Model
 
         params = arrays.select(self.shared).joined(self.private).to_repo()
         return Model(Network.from_dict(dict(self.network)), params, self.metadata)

@@ -11,7 +11,7 @@ from nerv_jax.decode.choice import Search
 from nerv_jax.decode.generation import tasks
 from nerv_jax.decode.stepwise import Stepwise
 from nerv_jax.errors import DataError, UsageError, check_count, check_kind, listing, nearest
-from nerv_jax.graph.model import Model
+from nerv_jax.model import Model
 from nerv_jax.toolkits.paddle.builder.network import input_names
 from nerv_jax.toolkits.paddle.builder.survey import Survey
 from nerv_jax.toolkits.paddle.formats import models

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from nerv_jax.compose.block_array import BlockArray
 from nerv_jax.compose.sequential import sequential
 from nerv_jax.errors import FormatError, UsageError, WiringError
+from nerv_jax.graph.block_array import BlockArray
 from nerv_jax.graph.checks import check_param
 from nerv_jax.graph.connections import INPUT, OUTPUT
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.nested import Nested, NestedFrames, as_layer
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.planned import Planned
 from nerv_jax.layers import ClipErrors, Identity, Layer, Loss
+from nerv_jax.model import Model
 from nerv_jax.params.repo import adopt
 from nerv_jax.toolkits.speech.layers.tnet import Copy, check_equal
 
@@ -107,6 +108,7 @@ def as_model(parts: Sequence[Part], metadata: Mapping[str, Any]) -> Model:
     """The model of a file's components."""
     whole = joined(parts)
     assert isinstance(whole.layer, Nested | NestedFrames)
+    assert isinstance(whole.layer.network, Network)
     arrays = {id: np.array(value, np.float32, order="C") for id, value in whole.params.items()}
     return Model(whole.layer.network, adopt(arrays, whole.notes), metadata)
 
@@ -128,11 +130,11 @@ def check_widths(part: Part, dim_in: int, dim_out: int, before: Sequence[Part]) 
         check_equal("the input width", dim_in, "the output before it", before[-1].dim_out)
 
 
-def layer_order(network: Network) -> list[str]:
+def layer_order(network: Planned) -> list[str]:
     """The layers from input to output. A network that is no plain chain is a `FormatError`."""
     feeds, order, name = network.wiring.feeds, [], OUTPUT
     while name != INPUT:
-        feed, layer = feeds[name][0], network.layers.get(name)
+        feed, layer = feeds[name][0], network.wiring.layers.get(name)
         if len(feeds[name]) > 1 or feed.delay or feed.source.port:
             if isinstance(layer, Loss):
                 raise Part(layer, name=name).refused("the format")
@@ -184,10 +186,10 @@ def flattened(first: Part, rest: Sequence[Part] = ()) -> list[Part]:
     return found or [Part(Copy(first.dim_in, first.dim_in, tuple(range(first.dim_in))))]
 
 
-def _chain_of(network: Network, whole: Part) -> list[Part]:
+def _chain_of(network: Planned, whole: Part) -> list[Part]:
     wiring, parts = network.wiring, []
     width = wiring.widths[wiring.inputs[0]] or whole.width
     for name in layer_order(network):
-        parts.append(whole._inner(name, network.layers[name], wiring.param_ids[name], width))
+        parts.append(whole._inner(name, wiring.layers[name], wiring.param_ids[name], width))
         width = parts[-1].dim_out
     return parts

@@ -31,10 +31,10 @@ from nerv_jax.files.paths import PathLike
 from nerv_jax.formats import registry
 from nerv_jax.formats.api import load_model, save_model
 from nerv_jax.graph.connections import OUTPUT
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.layers import Dropout
+from nerv_jax.model import Model
 from nerv_jax.params.ids import match_ids
 from nerv_jax.params.placement import HOST
 from nerv_jax.toolkits.speech import models, streaming

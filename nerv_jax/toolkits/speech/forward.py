@@ -7,8 +7,8 @@ import numpy as np
 
 from nerv_jax.errors import DataError, NervWarning, UsageError, check_count
 from nerv_jax.files.paths import PathLike
-from nerv_jax.graph.model import Model
 from nerv_jax.layers import Sigmoid, Softmax
+from nerv_jax.model import Model
 from nerv_jax.progress import progress_bar
 from nerv_jax.toolkits.speech import models, streaming
 from nerv_jax.toolkits.speech.features import reading

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from nerv_jax import layers
-from nerv_jax.compose.block_array import BlockArray
 from nerv_jax.errors import UsageError
+from nerv_jax.graph.block_array import BlockArray
 from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.network import Network
 from nerv_jax.ops.softmax import cross_entropy

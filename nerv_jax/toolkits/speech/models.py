@@ -10,8 +10,10 @@ from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import DataError, UsageError
 from nerv_jax.files.paths import PathLike, expanded, os_errors
 from nerv_jax.formats.api import load_model
-from nerv_jax.graph.model import Model, prediction_ports
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.outputs import prediction_ports
+from nerv_jax.graph.planned import Planned
+from nerv_jax.model import Model
 from nerv_jax.toolkits.speech import streaming
 from nerv_jax.toolkits.speech.features import streams
 from nerv_jax.toolkits.speech.features.streams import Location, Utterance
@@ -63,15 +65,15 @@ def _is_empty(path: Path) -> bool:
         return path.is_file() and path.stat().st_size < 16 and not path.read_bytes().strip()
 
 
-def output_port(network: Network) -> str:
+def output_port(network: Planned) -> str:
     """The network's prediction."""
     return prediction_ports(network)[0]
 
 
-def source_of(network: Network, port: str) -> tuple[layers.Layer | None, str]:
+def source_of(network: Planned, port: str) -> tuple[layers.Layer | None, str]:
     """The layer that computes `port`, and the port that feeds that layer."""
     feed = streaming.feed_of(network, port)
-    layer = network.layers.get(feed.source.layer)
+    layer = network.wiring.layers.get(feed.source.layer)
     if layer is None or feed.delay or (before := network.wiring.feeds[feed.source.layer][0]).delay:
         return None, port
     return layer, str(before.source)

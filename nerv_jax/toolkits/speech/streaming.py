@@ -15,11 +15,12 @@ from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.compose.sequential import sequential
 from nerv_jax.graph import checks
 from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
+from nerv_jax.graph.planned import Planned
 from nerv_jax.layers.base import Layer, SequenceLayer
 from nerv_jax.layers.splice import Splice
+from nerv_jax.model import Model
 
 Tag = TypeVar("Tag")
 Stream = Iterable[tuple[Tag, np.ndarray]]
@@ -29,7 +30,7 @@ _MOST_SLOTS = 16
 _BATCH_FRAMES = 16384
 
 
-def feed_of(network: Network, port: str) -> Feed:
+def feed_of(network: Planned, port: str) -> Feed:
     """What the port called `port` delivers."""
     return network.plan([port], Tuning()).outputs[0]
 

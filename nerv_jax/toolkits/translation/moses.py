@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from nerv_jax.decode.rescoring import BARS
+from nerv_jax.language.rescoring import BARS
 from nerv_jax.toolkits.translation.translator import Translation
 
 

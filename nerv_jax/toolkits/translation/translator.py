@@ -18,8 +18,8 @@ from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.api import load_model
 from nerv_jax.graph import checks, padding
 from nerv_jax.graph.connections import INPUT, End
-from nerv_jax.graph.model import Model
 from nerv_jax.graph.wiring import TIME
+from nerv_jax.model import Model
 from nerv_jax.progress import progress_bar
 from nerv_jax.toolkits.translation.model.network import RIGHT_LEFT
 from nerv_jax.toolkits.translation.model.vocabulary import WordIds

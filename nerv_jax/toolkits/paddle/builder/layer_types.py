@@ -1,25 +1,37 @@
 """Each type of Paddle layer as a short chain of our layers."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from nerv_jax import layers
 from nerv_jax.errors import ConfigError, check_choice
-from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS, ROOT
+from nerv_jax.toolkits.paddle.builder.levels import Levels
+from nerv_jax.toolkits.paddle.builder.survey import CELLS, POOLS, ROOT, Survey
 from nerv_jax.toolkits.paddle.layers import cells, costs, frames, sequences
 from nerv_jax.toolkits.paddle.layers.groups import PaddleRepeat
-
-if TYPE_CHECKING:
-    from nerv_jax.toolkits.paddle.builder.lowering import Lowering
 
 _AVERAGES = {"average": "mean", "sum": "sum", "squarerootn": "root"}
 _WITHOUT_DROPOUT = ("gated_recurrent", "recurrent", "gru_step", "lstm_step", "expand")
 
 
+class Unfinished(Protocol):
+    """What a chain needs of the network in the making, which is a `Lowering`."""
+
+    survey: Survey
+    levels: Levels
+    layers: dict[str, Any]
+    feeds: dict[str, list[Any]]
+    logits: dict[str, str]
+
+    def add(self, name: str, layer: Any, *sources: str) -> str: ...
+    def source(self, name: str) -> str: ...
+    def spans(self, name: str, frames: str, stride: int = 0, short_first: bool = False) -> str: ...
+
+
 class Chain:
     """Adds the layers for one Paddle layer. Each is named `<name>/<part>`; methods give ports."""
 
-    def __init__(self, lowering: "Lowering", name: str) -> None:
+    def __init__(self, lowering: Unfinished, name: str) -> None:
         self._lowering, self._survey, self._name = lowering, lowering.survey, name
         self._config, self._kind = self._survey.layers[name], self._survey.types[name]
         self._inputs = self._survey.inputs[name]

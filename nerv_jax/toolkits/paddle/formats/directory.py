@@ -16,7 +16,7 @@ from nerv_jax.toolkits.paddle.formats import models, records
 from nerv_jax.toolkits.paddle.formats.records import Record
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 # Paddle keeps only the script here. We add the config itself, and Paddle passes over it.
 _CONFIG = "config.protobuf"

@@ -12,7 +12,7 @@ from nerv_jax.errors import ConfigError, FormatError, ParamError, listing
 from nerv_jax.formats.arrays import Arrays, Entry
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 Config = TrainerConfig | ModelConfig
 KINDS = ("TrainerConfig", "ModelConfig")
@@ -30,7 +30,7 @@ def parsed(data: bytes, source: str) -> Config:
 
 def assemble(config: Config, arrays: Arrays, source: Path | str) -> "Model":
     """The network of `config` with those of `arrays` that it names, in its shapes."""
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
     try:
         network = model_config(config).build()

@@ -12,7 +12,7 @@ from nerv_jax.toolkits.paddle import years
 from nerv_jax.toolkits.paddle.formats import directory, models
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 
 def paddle_model(config: models.Config | PathLike, params: Mapping[str, Any] | PathLike) -> "Model":

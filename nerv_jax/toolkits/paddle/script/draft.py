@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from nerv_jax.config import schema, tables
@@ -47,24 +48,18 @@ class LayerOutput:
     activation: str = ""
 
     def __add__(self, other: Any) -> "LayerOutput":
-        return _arithmetic().add(self, other)
+        return CURRENT.get().arithmetic.add(self, other)
 
     def __sub__(self, other: Any) -> "LayerOutput":
-        return _arithmetic().subtract(self, other)
+        return CURRENT.get().arithmetic.subtract(self, other)
 
     def __rsub__(self, other: Any) -> "LayerOutput":
         return self * -1.0 + other
 
     def __mul__(self, other: Any) -> "LayerOutput":
-        return _arithmetic().multiply(self, other)
+        return CURRENT.get().arithmetic.multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
-
-
-def _arithmetic() -> Any:
-    from nerv_jax.toolkits.paddle.script import arithmetic  # it is made of the helpers
-
-    return arithmetic
 
 
 def given(**fields: Any) -> Table:
@@ -108,8 +103,9 @@ def check_fields(kind: str, fields: Table, source: str) -> None:
 class Draft:
     """Layers, parameters and settings, in the order that the script made them."""
 
-    def __init__(self, arguments: dict[str, str]) -> None:
+    def __init__(self, arguments: dict[str, str], arithmetic: ModuleType) -> None:
         self.arguments = arguments
+        self.arithmetic = arithmetic  # the operators of `LayerOutput`, which are made of helpers
         self.guess = ""
         # For each loop over a dict: its place, and the turn in which it made each of its layers.
         self.hash_loops: list[tuple[str, dict[str, int]]] = []

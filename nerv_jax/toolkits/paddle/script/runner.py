@@ -67,7 +67,7 @@ HELPERS["logger"] = logging.getLogger("paddle")
 
 def run_script(source: str, path: PathLike, config_args: str | Mapping[str, Any]) -> Message:
     """The TrainerConfig that the script `source`, read from `path`, describes."""
-    draft = Draft(_ENGINE_ARGUMENTS | _parsed(config_args))
+    draft = Draft(_ENGINE_ARGUMENTS | _parsed(config_args), arithmetic)
     run = _Run(Path(path).expanduser())
     token, search_path = CURRENT.set(draft), list(sys.path)
     try:

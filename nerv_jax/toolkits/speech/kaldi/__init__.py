@@ -8,7 +8,7 @@ from nerv_jax.formats.registry import Format
 from nerv_jax.toolkits.speech.tnet import dialect
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 
 def _read(path: Path) -> "Model":

@@ -11,8 +11,8 @@ import numpy as np
 
 from nerv_jax import layers
 from nerv_jax.errors import FormatError, NervWarning, nearest
-from nerv_jax.graph.model import Model
 from nerv_jax.layers.splice import Splice
+from nerv_jax.model import Model
 from nerv_jax.toolkits.speech import chain
 from nerv_jax.toolkits.speech.chain import Part
 from nerv_jax.toolkits.speech.kaldi import items, settings

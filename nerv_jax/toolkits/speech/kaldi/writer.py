@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from nerv_jax import layers
-from nerv_jax.compose.block_array import BlockArray
-from nerv_jax.graph.model import Model
+from nerv_jax.graph.block_array import BlockArray
 from nerv_jax.layers.splice import Splice
+from nerv_jax.model import Model
 from nerv_jax.toolkits.speech import chain
 from nerv_jax.toolkits.speech.chain import Part
 from nerv_jax.toolkits.speech.kaldi import items, settings

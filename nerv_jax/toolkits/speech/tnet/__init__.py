@@ -8,7 +8,7 @@ from nerv_jax.files.text import head_text
 from nerv_jax.formats.registry import Format
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
 
 _TAGS = re.compile(
     r"<(\w+linearity|rbm|rbmsparse|recurrent|sigmoid|softmax|blocksoftmax|expand|copy|transpose"

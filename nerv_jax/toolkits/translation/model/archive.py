@@ -16,7 +16,7 @@ import numpy as np
 
 from nerv_jax.errors import FormatError, NervWarning, check_version
 from nerv_jax.formats import registry
-from nerv_jax.graph.model import Model
+from nerv_jax.model import Model
 from nerv_jax.params.repo import ParamRepo, adopt
 from nerv_jax.toolkits.translation.model import detection, folding, options
 from nerv_jax.toolkits.translation.model.folding import Weights

@@ -10,7 +10,7 @@ from nerv_jax.formats.models import Family, Source
 from nerv_jax.formats.orbax.structure import Structure
 
 if TYPE_CHECKING:
-    from nerv_jax.graph.model import Model
+    from nerv_jax.model import Model
     from nerv_jax.params.repo import ParamRepo
 
 _FORMATS = ("npz", "marian")

@@ -1,0 +1,29 @@
+"""Writes a traced model as ONNX."""
+
+import re
+from collections.abc import Sequence
+
+import jax
+
+from nerv_jax.compiler.tuning import Tuning
+from nerv_jax.errors import UsageError
+from nerv_jax.exporting.onnx.cells import use_operators
+from nerv_jax.exporting.onnx.graph import NoForm
+from nerv_jax.exporting.onnx.writer import model_bytes
+from nerv_jax.exporting.signature import SCOPE, Signature
+from nerv_jax.model import Model
+
+
+def serialise(model: Model, streaming: bool, outputs: Sequence[str] | None) -> bytes:
+    """The bytes of a checked ONNX file."""
+    signature = Signature(model, outputs, streaming, Tuning(reference=True), use_operators)
+    closed = jax.make_jaxpr(signature.call)(*signature.arguments)
+    try:
+        return model_bytes(closed, signature.input_names, signature.output_names)
+    except NoForm as missing:
+        found = re.search(rf"{SCOPE}(\d+)", missing.scopes)
+        who = f"Layer {signature.layers[int(found[1])]!r}" if found else "The network"
+        raise UsageError(
+            f"{who} uses the operation {missing}, which has no ONNX form. Write it with other "
+            "operations, or export to a .jax file."
+        ) from None

@@ -1,0 +1,109 @@
+"""A whole jaxpr as a checked ONNX file."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from onnx import checker, helper, shape_inference
+
+from nerv_jax import __version__
+from nerv_jax.errors import UsageError
+from nerv_jax.exporting.onnx import (
+    arithmetic,
+    bits,
+    control,
+    indexing,
+    layout,
+    products,
+    reductions,
+)
+from nerv_jax.exporting.onnx.graph import Graph, Tensor, held
+
+_OPSET, _IR_VERSION = 18, 8
+RULES = {
+    name: rule
+    for module in (arithmetic, bits, control, indexing, layout, products, reductions)
+    for name, rule in module.RULES.items()
+}
+_TELL_ZEROS = {"atan2", "bitcast_convert_type", "nerv_loop", "pow", "rsqrt", "top_k"}
+_NEED_A_FRAME = {
+    "argmax", "argmin", "conv_general_dilated", "cumlogsumexp", "cummax", "cummin", "cumprod",
+    "dynamic_slice", "nerv_loop", "reduce_prod", "scan", "sort", "top_k", "while",
+}  # fmt: skip
+
+
+def model_bytes(closed: Any, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:
+    """A closed jaxpr as a checked ONNX file."""
+    proto = helper.make_model(
+        _graph(closed, input_names, output_names),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="nerv-jax",
+        producer_version=__version__,
+    )
+    data = proto.SerializeToString()
+    try:
+        checker.check_model(data, full_check=True)
+    except (checker.ValidationError, shape_inference.InferenceError) as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise UsageError(
+            f"An operation of the network breaks a limit of its ONNX operator: {cause}. Write it "
+            "with other operations, or export to a .jax file."
+        ) from error
+    return bytes(data)
+
+
+def _graph(closed: Any, input_names: Sequence[str], output_names: Sequence[str]) -> Any:
+    """The message of the outermost graph, which takes and gives arrays in their own types."""
+    pairs = zip(input_names, closed.in_avals, strict=True)
+    inputs = [Tensor.of(name, kind)._replace(dtype=kind.dtype) for name, kind in pairs]
+    equations = list(_equations(closed.jaxpr))
+    graph = Graph(RULES, inputs, any(map(_tells_zeros, equations)))
+    inputs = [graph.cast(x, held(x.dtype)) for x in inputs]
+    shapes = {}
+    if any(equation.primitive.name in _NEED_A_FRAME for equation in equations):
+        timed = ((n, kind) for n, kind in enumerate(closed.out_avals) if _is_timed(kind))
+        shapes = {number: graph.sizes(kind.shape) for number, kind in timed}
+        graph.sized_by = inputs = [_with_a_frame(graph, x) if _is_timed(x) else x for x in inputs]
+    results = graph.convert(closed, inputs)
+    for number, shape in shapes.items():
+        results[number] = _cut(graph, results[number], shape)
+    if graph.constant_bytes >= checker.MAXIMUM_PROTOBUF - (1 << 24):
+        raise UsageError("The weights pass the 2 GiB that an ONNX file holds. Export to .jax.")
+    results = [graph.cast(y, kind.dtype) for y, kind in zip(results, closed.out_avals, strict=True)]
+    return graph.finish(results, output_names)
+
+
+def _is_timed(x: Any) -> bool:
+    """Only `[time, batch, ...]` has a free size in the second place."""
+    return len(x.shape) > 1 and jax.export.is_symbolic_dim(x.shape[1])
+
+
+def _with_a_frame(graph: Graph, x: Tensor) -> Tensor:
+    """An input without frames gets one of padding, which `_cut` takes off the outputs."""
+    zero, steps = graph.sizes([0]), graph.sizes(x.shape[:1])
+    missing = graph.node("Max", graph.node("Sub", graph.sizes([1]), steps), zero)
+    return x._replace(
+        name=graph.node("Pad", x, graph.node("Concat", zero, missing, axis=0), "", zero)
+    )
+
+
+def _cut(graph: Graph, y: Tensor, shape: str) -> Tensor:
+    name = graph.node("Slice", y, graph.sizes([0] * len(y.shape)), shape)
+    return Tensor.of(name, y)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _tells_zeros(equation: Any) -> bool:
+    """Whether -0 in place of 0 could change more than the sign of a zero."""
+    name = equation.primitive.name
+    if name == "div":
+        return not isinstance(equation.invars[1], core.Literal)
+    return name in _TELL_ZEROS or (name == "integer_pow" and equation.params["y"] < 0)

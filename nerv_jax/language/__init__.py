@@ -1,0 +1,1 @@
+"""Language models on text: training, scoring and rescoring."""
