@@ -21,6 +21,14 @@ def next_word_scores(model, ids):
 
 
 def readme(after):
+    def last_state(u, xs):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(x + h @ u), None), 0 * xs[0], xs)[0].sum()
+
+    page = after("nj.scan(")
+    assert_close(page.gradient, jax.grad(last_state)(jnp.eye(64) / 2, page.xs), 1e-4)
+    page = after("model.stream()")
+    assert_close(np.concatenate(page.outputs), page.model(page.xs[:, 0]), 1e-4)
+
     page = after("nj.sample")
     assert page.printed.startswith("the dog ate the bone\n")
     assert page.history[-1].train_perplexity < 1.3  # a model without memory cannot get below 1.7

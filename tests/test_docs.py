@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import picture
 from tests import manual_values
 
 ROOT = Path(__file__).parents[1]
@@ -47,3 +48,17 @@ def test_the_examples_in_docstrings_hold():
     names = [".".join(p.relative_to(ROOT).with_suffix("").parts) for p in sources]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert results and not any(result.failed for result in results)
+
+
+def test_the_picture_shows_the_present_figures():
+    drawn = picture.draw(picture.PAGE.read_text(encoding="utf-8"))
+    assert picture.FILE.read_text(encoding="utf-8") == drawn, "run python -m benchmarks.picture"
+
+
+def test_the_picture_takes_the_ratios_of_a_section():
+    page = (
+        "## One\n\n| Job | Layers | ms | Ratio |\n|---|---|---|---|\n| `a` | GRU 8 | 9 | 0.5 |\n\n"
+        "## Two\n\nText.\n\n| Cell | small | large |\n|---|---|---|\n| b | 2 | 8 |\n"
+    )
+    assert picture.ratios(page, "One") == {"a: GRU 8": 0.5}
+    assert picture.ratios(page, "Two") == {"b": pytest.approx(4)}
