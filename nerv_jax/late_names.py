@@ -65,9 +65,9 @@ FORMATS = {
     "kaldi": ("toolkits.speech.kaldi:FORMAT", ".nnet", ".kaldi"),
     "kaldi-text": ("toolkits.speech.kaldi:FORMAT_TEXT",),
     "tnet": ("toolkits.speech.tnet:FORMAT", ".nnet", ".tnet"),
-    "paddle": ("toolkits.paddle.formats:FORMAT",),
-    "paddle-tar": ("toolkits.paddle.formats:FORMAT_TAR", ".tar", ".tar.gz", ".tgz"),
-    "paddle-merged": ("toolkits.paddle.formats:FORMAT_MERGED", ".paddle"),
+    "paddle": ("toolkits.paddle.formats.directory:FORMAT",),
+    "paddle-tar": ("toolkits.paddle.formats.archive:FORMAT_TAR", ".tar", ".tar.gz", ".tgz"),
+    "paddle-merged": ("toolkits.paddle.formats.merged:FORMAT_MERGED", ".paddle"),
 }
 WRITABLE = [name for name in FORMATS if name not in ("torch", "keras", "shards", "run")]
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from nerv_jax import __version__
-from nerv_jax.cli import checkpoints, config, language, serving, speech, training, translation
+from nerv_jax.cli import checkpoints, config, language, speech, training, translation
 from nerv_jax.errors import NervError
 from nerv_jax.files.paths import explained
 
@@ -28,7 +28,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "diff": checkpoints.diff,
     "average": checkpoints.average,
     "convert": checkpoints.convert,
-    "export": serving.export,
+    "export": checkpoints.export,
     "config": config.config,
 }
 

@@ -1,4 +1,4 @@
-"""The commands for checkpoints: `inspect`, `diff`, `average` and `convert`."""
+"""The commands for files of weights: `inspect`, `diff`, `average`, `convert` and `export`."""
 
 import json
 from pathlib import Path
@@ -103,6 +103,25 @@ def convert(
         arrays_only=arrays_only,
         overwrite=overwrite,
     )
+
+
+def export(
+    model: Annotated[Path, typer.Argument(help="A model in any format, or a run folder.")],
+    out: Annotated[Path, typer.Argument(help="A file that ends in .onnx or .jax.")],
+    streaming: Annotated[
+        bool, typer.Option("--streaming", help="Also take and give the state, to run in pieces.")
+    ] = False,
+    output: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PORT", help="Give this port in place of the predictions. May be repeated."
+        ),
+    ] = None,
+    overwrite: _Overwrite = False,
+) -> None:
+    """Write a model as ONNX or as a jax.export program, with time and batch free."""
+    loaded = nerv_jax.load_model(model)
+    nerv_jax.export(out, loaded, streaming, output or None, overwrite=overwrite)
 
 
 def _renames(options: list[str]) -> dict[str, str]:

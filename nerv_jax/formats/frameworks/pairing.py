@@ -1,18 +1,28 @@
 """A network and a source, matched and checked: the work that import and export share."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from nerv_jax.errors import ParamError
+import numpy as np
+
+from nerv_jax.errors import ParamError, listing
 from nerv_jax.formats.flow import CELL
-from nerv_jax.formats.frameworks import agreement, leftovers, matching, our_flow
+from nerv_jax.formats.frameworks import agreement, layouts, matching, our_flow
 from nerv_jax.formats.frameworks.exclusions import Exclusions
-from nerv_jax.formats.frameworks.finding import find_modules
-from nerv_jax.formats.frameworks.layouts import Module
+from nerv_jax.formats.frameworks.keras_layouts import keras_layers
+from nerv_jax.formats.frameworks.layouts import Module, Settings
 from nerv_jax.formats.frameworks.matching import Part
 from nerv_jax.formats.frameworks.sources import Source
 from nerv_jax.graph.network import Network
+
+_TRAINING_STATE = re.compile(
+    r"(^|/)(optimi[sz]er(_\w+)?|opt_state|_?metrics|rngs?|_?seed_generator(_\d+)?)(/|$)"
+)
+_HOLDERS_OF_A_MODEL = ("params", "model", "state_dict", "model_state_dict")
+_WEIGHT = re.compile(r"^batch_stats/|(weight|bias|kernel|scale|embedding)\w*$")
 
 
 class Pairing(NamedTuple):
@@ -47,12 +57,10 @@ def pair(
     missing = tuple(id for id in network.param_shapes if id not in filled)
     unused = tuple(id for id in their_ids if id not in taken)
     ours = unexcused(network, missing, excluded)
-    theirs = leftovers.within_model(
-        (id for id in unused if not excluded.covers(id)), pairs.values()
-    )
+    theirs = within_model((id for id in unused if not excluded.covers(id)), pairs.values())
     if not pairs or (strict and (ours or theirs)):
         spare = [module for module in modules if module.ids[0] not in taken]
-        error = leftovers.refusal(function, ours, theirs, spare)
+        error = refusal(function, ours, theirs, spare)
         raise error if pairs else ParamError(f"No weight at all has a counterpart: {error}")
     if strict:
         by_name = {part.name: module.name for part, module in pairs.items()}
@@ -80,3 +88,52 @@ def _modules(source: Source, strict: bool) -> list[Module]:
     ways = {step.name: step.reverse for step in cells if step.reverse is not None}
     modules = find_modules(source.arrays, source.settings)
     return [dataclasses.replace(m, reverse=ways.get(m.name, m.reverse)) for m in modules]
+
+
+def find_modules(arrays: Mapping[str, np.ndarray], settings: Settings) -> list[Module]:
+    """No array is in two of them: a cell's `kernel` is no linear layer."""
+    modules: list[Module] = []
+    used: set[str] = set()
+    for module in itertools.chain(
+        layouts.torch_cells(arrays),
+        layouts.flax_cells(arrays),
+        keras_layers(arrays, settings),
+        layouts.plain_layers(arrays),
+        layouts.layer_norms(arrays, settings),
+    ):
+        if used.isdisjoint(module.ids):
+            own = settings.get(module.ids[0], {})
+            rank = (own["family"], own["position"]) if "family" in own else None
+            modules.append(dataclasses.replace(module, settings=own, rank=rank))
+            used.update(module.ids)
+    return modules
+
+
+def within_model(unused: Iterable[str], matched: Collection[Module]) -> list[str]:
+    """The unused ids, less what a checkpoint keeps beside its model, as the optimiser's state."""
+    places = [module.ids[0].partition("/") for module in matched]
+    sections = {section for section, _, _ in places}
+    is_checkpoint = all(
+        slash and (section in _HOLDERS_OF_A_MODEL or "." in rest) for section, slash, rest in places
+    )
+
+    def is_beside(id: str) -> bool:
+        is_apart = is_checkpoint and id.partition("/")[0] not in sections
+        return bool(_TRAINING_STATE.search(id)) or (is_apart and not _WEIGHT.search(id))
+
+    return [id for id in unused if not is_beside(id)]
+
+
+def refusal(
+    function: str, ours: Sequence[str], theirs: Sequence[str], spare: Sequence[Module]
+) -> ParamError:
+    """The error for our ids and theirs that are left, with what their `spare` modules are."""
+    sides = [f"{side} {listing(ids)}" for side, ids in (("our", ours), ("their", theirs)) if ids]
+    told = [f"{module.title} is {module.as_layer}" for module in spare[:6]]
+    owners = dict.fromkeys(re.sub(r"[./][^./]*$", "", id) for id in (*ours, *theirs))
+    return ParamError(
+        f"{function} would leave {' and '.join(sides) or 'everything'} unmatched."
+        + (f" There, {'; '.join(told)}." if told else "")
+        + " Check the layers' kinds, sizes and directions, or give names=. To leave something out "
+        f"on purpose, name it: exclude={list(owners)[:6]!r}."
+    )

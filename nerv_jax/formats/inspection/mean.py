@@ -1,7 +1,7 @@
 """`average`: the mean of several checkpoints."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, overload
@@ -13,7 +13,7 @@ from nerv_jax.files.paths import PathLike
 from nerv_jax.formats import models, registry
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.inspection.sources import Checkpoint, is_path, name_of, opened
-from nerv_jax.params.average import mean_of
+from nerv_jax.params.blocks import blocks, widened
 from nerv_jax.params.dtypes import is_float
 
 if TYPE_CHECKING:
@@ -108,3 +108,21 @@ def _records() -> set[str]:
 
 def _read_one(arrays: Arrays, id: str) -> np.ndarray:
     return arrays.read([id])[0]
+
+
+def mean_of(readers: Sequence[Callable[[], np.ndarray]], dtype: np.dtype) -> np.ndarray:
+    """The mean of the C-order arrays that `readers` give, summed in 64 bits and rounded once."""
+    # Dividing by a power of two is exact, and keeps the sum of float64 values finite.
+    scale = 2.0 ** len(readers).bit_length() if dtype.name in ("float64", "complex128") else 1.0
+    with np.errstate(all="ignore"):
+        total = widened(readers[0]())
+        total /= scale
+        for read in readers[1:]:
+            _add(total, read(), scale)
+        total /= len(readers) / scale
+        return total.astype(dtype, copy=False)
+
+
+def _add(total: np.ndarray, array: np.ndarray, scale: float) -> None:
+    for subtotal, block in blocks(total, array):
+        subtotal += widened(block) / scale

@@ -9,7 +9,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import ConfigError, FormatError, ParamError, TargetExistsError
-from nerv_jax.toolkits.paddle.formats import paddle_model
+from nerv_jax.toolkits.paddle.formats.pairing import paddle_model
 from tests.support import random_params
 from tests.toolkits.paddle.support import CLASSIFIER, config_of
 

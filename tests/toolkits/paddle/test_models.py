@@ -9,7 +9,7 @@ from scipy.special import expit, logsumexp, softmax
 
 import nerv_jax as nj
 from nerv_jax.errors import ConfigError, DataError
-from nerv_jax.toolkits.paddle.formats import paddle_model
+from nerv_jax.toolkits.paddle.formats.pairing import paddle_model
 from tests import conformance
 from tests.support import assert_close, normal, random_params
 from tests.toolkits.paddle.support import CLASSIFIER, config_of, pieces, run

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import nerv_jax as nj
 from nerv_jax.errors import DataError, FormatError, NervWarning, TargetExistsError, UsageError
-from nerv_jax.toolkits.speech.features import write_features
+from nerv_jax.toolkits.speech.features.writing import write_features
 from tests.support import assert_close
 from tests.toolkits.speech.support import utterances
 

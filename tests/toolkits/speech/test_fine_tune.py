@@ -8,7 +8,7 @@ from nerv_jax.errors import NervWarning
 from nerv_jax.formats import registry
 from nerv_jax.layers.splice import Splice
 from nerv_jax.toolkits.speech.batches import FrameBatches
-from nerv_jax.toolkits.speech.features import write_features
+from nerv_jax.toolkits.speech.features.writing import write_features
 from nerv_jax.toolkits.speech.fine_tune import fine_tune
 from nerv_jax.toolkits.speech.layers.tnet import BlockSoftmax
 from tests.support import L, chain

@@ -13,7 +13,7 @@ import nerv_jax as nj
 from nerv_jax.cli import speech
 from nerv_jax.errors import DataError, NervWarning, UsageError
 from nerv_jax.layers.splice import Splice
-from nerv_jax.toolkits.speech.features import write_features
+from nerv_jax.toolkits.speech.features.writing import write_features
 from nerv_jax.toolkits.speech.forward import forward
 from tests.support import L, assert_close, normal
 from tests.toolkits.speech.support import model_of, utterances

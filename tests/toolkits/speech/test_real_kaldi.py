@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nerv_jax as nj
-from nerv_jax.toolkits.speech.features import write_features
+from nerv_jax.toolkits.speech.features.writing import write_features
 from nerv_jax.toolkits.speech.fine_tune import fine_tune
 from nerv_jax.toolkits.speech.forward import forward
 from tests.support import L, assert_close

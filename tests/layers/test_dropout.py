@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from nerv_jax.ops.masks import keep_mask
+from nerv_jax.layers.dropout import keep_mask
 
 SHAPE = (40, 30, 200)
 FIVE_SIGMA = 5 / np.sqrt(np.prod(SHAPE) / 2)
