@@ -110,3 +110,13 @@ def function_for(need: str) -> Any:
     if need not in FUNCTIONS:
         raise UsageError(f"This copy of nerv_jax lacks the toolkit for {need}.")
     return load(FUNCTIONS[need])
+
+
+def optional(module: str, extra: str, user: str) -> Any:
+    """A `module` that comes with one of our extras; `user` is what needs it."""
+    try:
+        return pkgutil.resolve_name(f"{module}:")
+    except ImportError:
+        raise UsageError(
+            f"{user} needs the package {module}: pip install 'nerv-jax[{extra}]'."
+        ) from None

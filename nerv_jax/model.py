@@ -1,14 +1,14 @@
 """`Model`: a network with its parameters, run on whole sequences."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import DataError, check_count
 from nerv_jax.graph import checks, padding
 from nerv_jax.graph.network import Network
@@ -16,7 +16,7 @@ from nerv_jax.graph.outputs import prediction_ports
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.serve.stream import Stream
 
-_MOST_COMPILED = 8
+_MOST_COMPILED = 8  # each may hold a packed copy of the weights
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Model:
         lengths = padding.lengths_by_axis(columns, axes)
         order = np.argsort(sum(lengths.values(), np.zeros(len(columns[0]))), kind="stable")
         slots = min(batch_size, 1 << max(len(order) - 1, 0).bit_length())
-        plan = self.network.plan(outputs, Tuning())
+        plan = self.network.plan(outputs)
         output_axes = [wiring.axis(feed.source) for feed in plan.outputs]
         answers: list[Any] = [None] * len(order)
         for first in range(0, len(order), slots):
@@ -87,14 +87,11 @@ class Model:
         """
         return Stream(self, batch_size, outputs=outputs)
 
-    def compiled(self, build: Callable[..., Any], *arguments: Hashable) -> Any:
-        """`build(self, *arguments)`, made once. For the library's own use; it may change."""
-        made, key = self.__dict__.get("_compiled", {}), (build, *arguments)
-        if (found := made.get(key)) is None:
-            found = build(self, *arguments)
-            # Each may hold a packed copy of the weights, so only the latest few are kept.
-            self.__dict__["_compiled"] = dict([*made.items(), (key, found)][-_MOST_COMPILED:])
-        return found
+    @functools.cached_property
+    def compiled(self) -> Callable[..., Any]:
+        """`(build, *more)` to `build(self, *more)`, made once. For the library's own use."""
+        model = weakref.proxy(self)  # a cycle would keep the weights until garbage is collected
+        return functools.lru_cache(_MOST_COMPILED)(lambda build, *more: build(model, *more))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"network": self.network, "params": self.params, "metadata": self.metadata}

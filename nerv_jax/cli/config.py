@@ -7,6 +7,10 @@ from typing import Annotated
 
 import typer
 
+from nerv_jax.errors import UsageError
+from nerv_jax.files.atomic import write_bytes
+from nerv_jax.late_names import function_for
+
 
 def config(
     file: Annotated[Path, typer.Argument(help="TOML, protobuf text, binary or a Paddle script.")],
@@ -30,9 +34,6 @@ def config(
 ) -> None:
     """Spell a config as TOML, protobuf text or binary protobuf."""
     from nerv_jax.config.conversion import convert_config
-    from nerv_jax.errors import UsageError
-    from nerv_jax.files.atomic import write_bytes
-    from nerv_jax.late_names import function_for
 
     if to == "binary" and out is None and sys.stdout.isatty():
         raise UsageError("Binary would garble the terminal. Give --out FILE, or redirect it.")

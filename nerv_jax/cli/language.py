@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import nerv_jax as nj
+from nerv_jax.cli.translation import score_pairs
 from nerv_jax.errors import UsageError
 from nerv_jax.files.text import read_lines
 
@@ -48,8 +49,6 @@ def score(
 ) -> None:
     """Print each line's natural-log probability, or each sentence pair's."""
     if source is not None or vocabs is not None:
-        from nerv_jax.cli.translation import score_pairs
-
         if source is None or vocabs is None or per_token:
             raise UsageError("Sentence pairs need --source and --vocabs, and take no --per-token.")
         score_pairs(run, text, source, vocabs)

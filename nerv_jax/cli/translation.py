@@ -8,6 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from nerv_jax.errors import DataError, UsageError
+from nerv_jax.files.text import read_lines
+from nerv_jax.late_names import function_for
+
 _LINES_AT_ONCE = 4096  # sorted by length together, and printed before more are read
 
 
@@ -38,7 +42,6 @@ def translate(
     batch_size: Annotated[int, Option(metavar="N", help="Sentences searched at once.")] = 32,
 ) -> None:
     """Translate with a dl4mt, Nematus, Amun or Marian RNN model."""
-    from nerv_jax.files.text import read_lines
     from nerv_jax.toolkits.translation import moses
     from nerv_jax.toolkits.translation.translator import Translator
 
@@ -67,10 +70,6 @@ def translate(
 
 def score_pairs(model: Path, target: str, source: str, vocabs: tuple[Path, Path]) -> None:
     """Print the log-probability of each line of `target`, given that line of `source`."""
-    from nerv_jax.errors import DataError, UsageError
-    from nerv_jax.files.text import read_lines
-    from nerv_jax.late_names import function_for
-
     if source == target == "-":
         raise UsageError("Only one side can come from stdin. Name a file for the other.")
     sources, targets = (list(read_lines(f, universal_newlines=False)) for f in (source, target))

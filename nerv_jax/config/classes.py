@@ -1,6 +1,5 @@
 """The four public config classes."""
 
-import json
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -62,31 +61,13 @@ class ModelConfig(ConfigView):
                 "model_config needs exactly one of language_model, graph and layers; "
                 f"it has {' and '.join(given) or 'none'}."
             )
-        if self.has("language_model"):
-            from nerv_jax.config.recipe import build_language_model
+        if self.has("layers"):
+            return function_for("model_config.layers")(self)
+        from nerv_jax.config import recipe
 
-            return build_language_model(self.language_model, vocab_size)
         if self.has("graph"):
-            return _build_graph(self.graph)
-        return function_for("model_config.layers")(self)
-
-
-def _build_graph(graph: ConfigView) -> "Network":
-    from nerv_jax.graph.network import Network
-
-    layers = {}
-    for layer in graph.layers:
-        place = f"model_config.graph, layer {layer.name!r}"
-        if layer.name in layers:
-            raise ConfigError(f"{place}: the name is used twice. Rename one.")
-        try:
-            layers[layer.name] = {**json.loads(layer.arguments or "{}"), "type": layer.type}
-        except (ValueError, TypeError):
-            raise ConfigError(
-                f"{place}: arguments must be a table or a JSON object, not {layer.arguments!r}."
-            ) from None
-    connections = [[c.source, c.target, c.delay, c.initial or None] for c in graph.connections]
-    return Network.from_dict({"layers": layers, "connections": connections})
+            return recipe.build_graph(self.graph)
+        return recipe.build_language_model(self.language_model, vocab_size)
 
 
 class OptimizationConfig(ConfigView):

@@ -1,15 +1,17 @@
 """Our own config fields as networks and optimisers, and the recipes that ship with the library."""
 
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nerv_jax import optim
+from nerv_jax.compiler.tuning import Tuning
+from nerv_jax.compose.language_model import language_model
 from nerv_jax.config.view import ConfigView
 from nerv_jax.errors import ConfigError, MissingFileError, check_choice, nearest
 from nerv_jax.files.paths import PathLike, expanded, is_there, os_errors
-
-if TYPE_CHECKING:
-    from nerv_jax.graph.network import Network
-    from nerv_jax.optim import EpochSchedule, Rule
+from nerv_jax.graph.network import Network
+from nerv_jax.optim import EpochSchedule, Rule
 
 # Inside an installed wheel, and in a checkout.
 _RECIPE_FOLDERS = (Path(__file__).parent / "recipes", Path(__file__).parents[2] / "configs")
@@ -34,10 +36,8 @@ def find_config(name: PathLike) -> Path:
     return recipes[path.name.removesuffix(".toml")]
 
 
-def build_language_model(config: ConfigView, vocab_size: int | None) -> "Network":
+def build_language_model(config: ConfigView, vocab_size: int | None) -> Network:
     """The network of a `language_model` table."""
-    from nerv_jax.compose.language_model import language_model
-
     if not (vocab_size or config.vocab_size):
         raise ConfigError(
             "language_model has no vocab_size. Set it, or pass vocab_size=len(vocabulary)."
@@ -47,10 +47,8 @@ def build_language_model(config: ConfigView, vocab_size: int | None) -> "Network
     return language_model(vocab_size or config.vocab_size, **settings)
 
 
-def build_optimizer(config: ConfigView) -> "Rule":
+def build_optimizer(config: ConfigView) -> Rule:
     """The update rule that `opt_config.method` names."""
-    from nerv_jax import optim
-
     check_choice("opt_config.method", config.method, ("sgd", "adam"))
     common = {"clip_norm": config.clip_norm or None, "weight_decay": config.weight_decay}
     if config.method == "sgd":
@@ -61,10 +59,8 @@ def build_optimizer(config: ConfigView) -> "Rule":
     return optim.adam(config.learning_rate, **betas, **common)
 
 
-def build_schedule(config: ConfigView) -> "EpochSchedule":
+def build_schedule(config: ConfigView) -> EpochSchedule:
     """What `opt_config` changes between epochs."""
-    from nerv_jax.optim import EpochSchedule
-
     return EpochSchedule(
         config.decay_after,
         config.decay_divisor or 1.0,
@@ -75,8 +71,6 @@ def build_schedule(config: ConfigView) -> "EpochSchedule":
 
 def trainer_options(config: ConfigView) -> dict[str, Any]:
     """The keyword arguments of `Trainer` that a `TrainerConfig` sets."""
-    from nerv_jax.compiler.tuning import Tuning
-
     options = config.opt_config
     return {
         "frozen": options.frozen,
@@ -86,3 +80,20 @@ def trainer_options(config: ConfigView) -> dict[str, Any]:
         "tuning": Tuning(precision=options.precision or None),
         "data_parallel": config.run.data_parallel,
     }
+
+
+def build_graph(graph: ConfigView) -> Network:
+    """The network of a `graph` table."""
+    layers = {}
+    for layer in graph.layers:
+        place = f"model_config.graph, layer {layer.name!r}"
+        if layer.name in layers:
+            raise ConfigError(f"{place}: the name is used twice. Rename one.")
+        try:
+            layers[layer.name] = {**json.loads(layer.arguments or "{}"), "type": layer.type}
+        except (ValueError, TypeError):
+            raise ConfigError(
+                f"{place}: arguments must be a table or a JSON object, not {layer.arguments!r}."
+            ) from None
+    connections = [[c.source, c.target, c.delay, c.initial or None] for c in graph.connections]
+    return Network.from_dict({"layers": layers, "connections": connections})

@@ -2,14 +2,14 @@
 
 import base64
 import json
-from importlib import import_module
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from nerv_jax.errors import DataError, UsageError
+from nerv_jax.errors import DataError
+from nerv_jax.late_names import optional
 
 # A `tokenizer.json` does not say which of its special tokens ends a text.
 _ENDS = ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]")
@@ -23,7 +23,7 @@ class SentencePiece:
     file_name = "tokenizer.model"
 
     def __init__(self, content: bytes) -> None:
-        library = _library("sentencepiece")
+        library = optional("sentencepiece", "subwords", "This tokenizer")
         try:
             # A file that is cut between two pieces would load, without its later settings.
             fields: Any = UnknownFieldSet(Empty.FromString(content))
@@ -61,7 +61,7 @@ class Tokenizers:
     file_name = "tokenizer.json"
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        library = _library("tokenizers")
+        library = optional("tokenizers", "subwords", "This tokenizer")
         self.content = json.dumps(spec).encode()
         try:
             plain = _for_whole_lines(spec)
@@ -127,12 +127,3 @@ def _by_id(ids: dict[str, int]) -> list[str]:
     if max(tokens) >= 2 * len(tokens):
         raise ValueError(f"it has {len(tokens)} tokens, and ids up to {max(tokens)}")
     return [tokens.get(id, f"<no token {id}>") for id in range(max(tokens) + 1)]
-
-
-def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError:
-        raise UsageError(
-            f"This tokenizer needs the package {name}: pip install 'nerv-jax[subwords]'."
-        ) from None

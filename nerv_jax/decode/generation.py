@@ -132,7 +132,7 @@ def tasks(
     order = np.argsort(-np.asarray(lengths), kind="stable")
     slots = min(batch_size, 1 << max(count - 1, 0).bit_length())
     seeds = np.random.SeedSequence(seed).generate_state(count)
-    plan = decoder.network.plan([str(decoder.scores)], Tuning())
+    plan = decoder.network.plan([str(decoder.scores)])
     for first in range(0, count, slots):
         chosen = order[first : first + slots].tolist()
         arrays, flags = padding.pad_batch(columns, axes, chosen, slots, search_length)
@@ -158,7 +158,7 @@ def search_length(length: int) -> int:
 def decoder_of(network: Network, output: str | None) -> Stepwise:
     """The decoder that feeds `output`, or the first prediction, to the input on its axis."""
     wiring = network.wiring
-    plan = network.plan([output or prediction_ports(network)[0]], Tuning())
+    plan = network.plan([output or prediction_ports(network)[0]])
     scores = plan.outputs[0].source
     if isinstance(wiring.layers.get(scores.layer), Softmax):
         scores = wiring.feeds[scores.layer][0].source

@@ -68,7 +68,7 @@ class Stepwise:
 
     def __post_init__(self) -> None:
         wiring, axis = self.network.wiring, self.network.wiring.axis(self.fed)
-        plan = self.network.plan([str(self.scores)], Tuning())
+        plan = self.network.plan([str(self.scores)])
         on_axis = [end for end in plan.inputs if wiring.axis(end) == axis]
         if axis is None or wiring.axis(self.scores) != axis or on_axis != [self.fed]:
             raise UsageError(
@@ -194,7 +194,7 @@ class Stepwise:
     @cached_property
     def _plan(self) -> Schedule:
         ports = [str(end) for end in (self.scores, self.shown) if end]
-        return self.network.plan(ports, Tuning())
+        return self.network.plan(ports)
 
     @cached_property
     def _order(self) -> list[str]:

@@ -1,7 +1,6 @@
 """`export`: a model as a file that runs without this library."""
 
 from collections.abc import Sequence
-from importlib import util
 from pathlib import Path
 
 import jax
@@ -12,6 +11,7 @@ from nerv_jax.errors import UsageError, check_kind
 from nerv_jax.exporting.signature import Signature
 from nerv_jax.files.atomic import atomic_target
 from nerv_jax.files.paths import PathLike
+from nerv_jax.late_names import optional
 from nerv_jax.model import Model
 
 
@@ -52,8 +52,7 @@ def _as_jax(model: Model, streaming: bool, outputs: Sequence[str] | None) -> byt
 
 
 def _as_onnx(model: Model, streaming: bool, outputs: Sequence[str] | None) -> bytes:
-    if not util.find_spec("onnx"):
-        raise UsageError('ONNX needs the package onnx: pip install "nerv-jax[onnx]".')
+    optional("onnx", "onnx", "ONNX")
     from nerv_jax.exporting.onnx import serialise
 
     return serialise(model, streaming, outputs)

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import WiringError
 from nerv_jax.graph.checks import whole_sequence_layers
 from nerv_jax.graph.connections import OUTPUT, End
@@ -118,7 +117,7 @@ class Nested(_Wrapper, SequenceLayer):
 
     @property
     def _plan(self) -> Schedule:
-        return self.network.plan(None, Tuning())
+        return self.network.plan(None)
 
     @property
     def reads_future(self) -> bool:

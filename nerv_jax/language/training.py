@@ -23,7 +23,7 @@ from nerv_jax.params.blocks import blocks
 from nerv_jax.train.fit import Stopping, fit
 from nerv_jax.train.run_folder import RunFolder, open_run
 from nerv_jax.train.state import History, Report, TrainState
-from nerv_jax.train.trainer import Trainer, share_tuning, training_on
+from nerv_jax.train.trainer import Trainer
 
 _LOG = logging.getLogger("nerv_jax")
 _EVALUATION_FRAMES = 1024
@@ -82,8 +82,8 @@ def train_language_model(
         folder.keep(vocabularies.FILE_NAME, vocabulary.to_json())
         if isinstance(vocabulary, Subwords):  # for the programs that will serve the model
             folder.keep(vocabulary.tokenizer.file_name, vocabulary.tokenizer.content)
-        share_tuning(trainer, folder, next(iter(train_data)) if tune else None)
-        training = training_on(trainer, train_data, valid_data)
+        trainer.share_tuning(folder, next(iter(train_data)) if tune else None)
+        training = trainer.training_on(train_data, valid_data)
         return fit(training, state, stopping, folder, config.run.checkpoint_minutes)[1]
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nerv_jax.layers.base import Context, Layer, Params, Port
+from nerv_jax.layers.base import Context, DimWide, Layer, Params
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.recurrence import clip_errors
 
@@ -25,16 +25,10 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 @dataclass(frozen=True)
-class _Activation(Layer):
+class _Activation(DimWide, Layer):
     dim: int | None = None  # the network works it out if it is left open
     finite: ClassVar[bool] = True
     _function: ClassVar[str]
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         return ACTIVATIONS[self._function](inputs[0])

@@ -209,6 +209,18 @@ class SequenceLayer(Layer):
         return as_list(outputs), state
 
 
+class DimWide:
+    """For a layer with a field `dim`: one input and one output of that width."""
+
+    dim: Any
+
+    def input_ports(self) -> Sequence[Port]:
+        return [Port("input", self.dim)]
+
+    def output_ports(self) -> Sequence[Port]:
+        return [Port("output", self.dim)]
+
+
 def as_list(outputs: Outputs) -> list[Array]:
     """A layer's result as one array a port."""
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]  # type: ignore[list-item]

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import UsageError, check_count
-from nerv_jax.layers.base import Context, Layer, Params, Port, numbered
+from nerv_jax.layers.base import Context, DimWide, Layer, Params, Port, numbered
 from nerv_jax.layers.registry import register
 
 
 @dataclass(frozen=True)
-class _Combiner(Layer):
+class _Combiner(DimWide, Layer):
     dim: int | None = None
     count: int = 2
     finite: ClassVar[bool] = True
@@ -23,9 +23,6 @@ class _Combiner(Layer):
     def input_ports(self) -> Sequence[Port]:
         check_count(f"The count of {type(self).__name__}'s inputs", self.count)
         return numbered("input", [self.dim] * self.count)
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
 
 @register("Sum")

@@ -10,6 +10,7 @@ from jax import Array, lax
 from nerv_jax.errors import check_amount
 from nerv_jax.layers.base import (
     Context,
+    DimWide,
     Layer,
     Param,
     Params,
@@ -27,7 +28,7 @@ from nerv_jax.ops.softmax import take_rows
 
 @register("Embedding")
 @dataclass(frozen=True)
-class Embedding(Layer):
+class Embedding(DimWide, Layer):
     """Row `id` of `weight[vocab_size, dim]` for ids `[time, batch]` (NERV's `select_linear`).
 
     In training, `dropout` removes whole words for a chunk.
@@ -44,9 +45,6 @@ class Embedding(Layer):
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("ids", self.vocab_size, "ids")]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def param_specs(self) -> Mapping[str, Param]:
         return {"weight": Param((self.vocab_size, self.dim), uniform(0.1))}
@@ -103,15 +101,9 @@ class Affine(Layer):
 
 
 @dataclass(frozen=True)
-class _Sized(Layer):
+class _Sized(DimWide, Layer):
     dim: int
     finite: ClassVar[bool] = True
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
 
 @register("Bias")

@@ -10,7 +10,7 @@ from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError, check_count
-from nerv_jax.layers.base import Context, Outputs, Param, Params, Port, uniform
+from nerv_jax.layers.base import Context, DimWide, Outputs, Param, Params, Port, uniform
 from nerv_jax.layers.recurrent import Cell
 from nerv_jax.layers.registry import register
 from nerv_jax.ops import shifts
@@ -119,7 +119,7 @@ class MinGRU(_LinearCell):
 
 @register("RGLRU")
 @dataclass(frozen=True)
-class RGLRU(_LinearCell):
+class RGLRU(DimWide, _LinearCell):
     """The RG-LRU of Griffin (De et al., 2024), on `[time, batch, dim]`; gate order r, i.
 
     `a = exp(-8 σ(r) * softplus(decay[dim]))` and `h = a * h' + sqrt(1 - a²) * σ(i) * x`. Each
@@ -133,12 +133,6 @@ class RGLRU(_LinearCell):
     def __post_init__(self) -> None:
         check_heads(self, self.dim, self.heads)
         super().__post_init__()
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def param_specs(self) -> Mapping[str, Param]:
         stripe = self.dim // self.heads
@@ -164,7 +158,7 @@ def _long_memories(key: Array, shape: tuple[int, ...]) -> Array:
 
 @register("CausalConv")
 @dataclass(frozen=True)
-class CausalConv(ParallelCell):
+class CausalConv(DimWide, ParallelCell):
     """A convolution of each column of `[time, batch, dim]` over its last `size` frames.
 
     `y[t] = bias[dim] + Σ weight[k] * x[t - size + 1 + k]`, so the last row of `weight[size, dim]`
@@ -178,12 +172,6 @@ class CausalConv(ParallelCell):
     def __post_init__(self) -> None:
         check_count("The size of CausalConv", self.size, least=2)
         super().__post_init__()
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def param_specs(self) -> Mapping[str, Param]:
         bias = {"bias": Param((self.dim,))} if self.bias else {}

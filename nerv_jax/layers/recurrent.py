@@ -11,7 +11,16 @@ from jax import Array
 
 from nerv_jax.errors import UsageError, WiringError, check_choice, check_count
 from nerv_jax.layers.activations import ACTIVATIONS
-from nerv_jax.layers.base import Context, Outputs, Param, Params, Port, SequenceLayer, uniform
+from nerv_jax.layers.base import (
+    Context,
+    DimWide,
+    Outputs,
+    Param,
+    Params,
+    Port,
+    SequenceLayer,
+    uniform,
+)
 from nerv_jax.layers.dropout import check_rate, drop
 from nerv_jax.layers.registry import register
 from nerv_jax.ops import cells
@@ -261,7 +270,7 @@ class Bidirectional(SequenceLayer):
 
 @register("LinearRecurrence")
 @dataclass(frozen=True)
-class LinearRecurrence(SequenceLayer):
+class LinearRecurrence(DimWide, SequenceLayer):
     """`h = decay * h' + term` on `[time, batch, dim]`, by a parallel scan; zero at each start."""
 
     dim: int
@@ -269,9 +278,6 @@ class LinearRecurrence(SequenceLayer):
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("decay", self.dim), Port("term", self.dim)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def initial_state(self, params: Params, batch: int) -> Any:
         return jnp.zeros((batch, self.dim))

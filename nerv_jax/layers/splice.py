@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from jax import Array
 
 from nerv_jax.errors import UsageError
-from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
+from nerv_jax.layers.base import Context, DimWide, Outputs, Params, Port, SequenceLayer
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.shifts import neighbours
 
@@ -38,7 +38,7 @@ class WindowLayer(SequenceLayer):
 
 @register("Splice")
 @dataclass(frozen=True)
-class Splice(WindowLayer):
+class Splice(DimWide, WindowLayer):
     """The frames at `t + offset` side by side: `[time, batch, dim]` to `[..., len(offsets) dim]`.
 
     The first and last frames of a sequence stand for those beyond them, so sequences must come
@@ -59,9 +59,6 @@ class Splice(WindowLayer):
             )
         object.__setattr__(self, "offsets", tuple(map(int, offsets)))
         super().__post_init__()
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
 
     def output_ports(self) -> Sequence[Port]:
         return [Port("output", self.dim * len(self.offsets))]

@@ -23,9 +23,24 @@ def _open_forget_gates(count: int) -> Array:
     return jnp.linspace(3.0, 6.0, count, dtype=jnp.float32)
 
 
+@dataclass(frozen=True)
+class _WithHeads(Cell):
+    dim_in: int | None
+    hidden: int
+    heads: int = 1
+    finite: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_heads(self, self.hidden, self.heads)
+        super().__post_init__()
+
+    def output_ports(self) -> Sequence[Port]:
+        return [Port("output", self.hidden)]
+
+
 @register("SLSTM")
 @dataclass(frozen=True)
-class SLSTM(Cell):
+class SLSTM(_WithHeads):
     """xLSTM's sLSTM, `[time, batch, dim_in]` to `[time, batch, hidden]`; gate order i, f, z, o.
 
     `c = σ(f) * c' + exp(i) * tanh(z)`, `n = σ(f) * n' + exp(i)` and `h = σ(o) * c / n`, with
@@ -37,23 +52,11 @@ class SLSTM(Cell):
     `forget_gate`, `candidate` and `output_gate`.
     """
 
-    dim_in: int | None
-    hidden: int
-    heads: int = 1
-    finite: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_heads(self, self.hidden, self.heads)
-        super().__post_init__()
-
     def input_ports(self) -> Sequence[Port]:
         if self.dim_in is not None:
             return [Port("input", self.dim_in)]
         names = ("input_gate", "forget_gate", "candidate", "output_gate")
         return [Port(name, self.hidden) for name in names]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.hidden)]
 
     def param_specs(self) -> Mapping[str, Param]:
         stripe = self.hidden // self.heads
@@ -90,7 +93,7 @@ class SLSTM(Cell):
 
 @register("MLSTM")
 @dataclass(frozen=True)
-class MLSTM(ParallelCell):
+class MLSTM(_WithHeads, ParallelCell):
     """xLSTM's mLSTM, `[time, batch, dim_in]` to `[time, batch, hidden]`, with a matrix a head.
 
     `C = σ(f) C' + exp(i) k vᵀ`, `n = σ(f) n' + exp(i) k` and `h = σ(o) * Cᵀq / max(|nᵀq|, 1)`,
@@ -103,22 +106,11 @@ class MLSTM(ParallelCell):
     `query`, `key` and `value`, each `hidden` wide, and `gates`, `2 heads` wide.
     """
 
-    dim_in: int | None
-    hidden: int
-    heads: int = 1
-
-    def __post_init__(self) -> None:
-        check_heads(self, self.hidden, self.heads)
-        super().__post_init__()
-
     def input_ports(self) -> Sequence[Port]:
         if self.dim_in is not None:
             return [Port("input", self.dim_in)]
         vectors = [Port(name, self.hidden) for name in ("query", "key", "value")]
         return [*vectors, Port("gates", 2 * self.heads)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.hidden)]
 
     def param_specs(self) -> Mapping[str, Param]:
         specs = {"gate_bias": Param((2 * self.heads,), self._first_gate_bias)}

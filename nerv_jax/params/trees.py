@@ -60,12 +60,13 @@ def _id(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=SEPARATOR)
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` holds typed random keys."""
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _as_array(id: str, leaf: Any, on_device: bool) -> Any:
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.key_data(leaf)
     if isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic):
         return jnp.asarray(leaf) if on_device else np.asarray(leaf)
@@ -75,13 +76,13 @@ def _as_array(id: str, leaf: Any, on_device: bool) -> Any:
 
 
 def _as_leaf(id: str, value: Any, like: Any) -> Any:
-    shape = np.shape(jax.random.key_data(like) if _is_key(like) else like)
+    shape = np.shape(jax.random.key_data(like) if is_key(like) else like)
     if value.shape != shape:
         raise ParamError(
             f"{id!r} has shape {value.shape} in the repo and {shape} in the tree. Build the model "
             "with the sizes of the checkpoint."
         )
-    if _is_key(like):
+    if is_key(like):
         return jax.random.wrap_key_data(value, impl=jax.random.key_impl(like))
     if isinstance(like, int | float | complex) and not isinstance(like, np.generic):
         return value.item()

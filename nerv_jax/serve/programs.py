@@ -1,7 +1,7 @@
 """The compiled programs that all streams of one model share."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import jax
@@ -37,7 +37,8 @@ class Served(Protocol):
     @property
     def device_params(self) -> ParamRepo: ...
 
-    def compiled(self, build: Callable[..., Any], *arguments: Hashable) -> Any: ...
+    @property
+    def compiled(self) -> Callable[..., Any]: ...
 
 
 class Programs:

@@ -93,8 +93,7 @@ class Stream:
         twin._start(self._state)
         return twin
 
-    def __copy__(self) -> "Stream":
-        return self.copy()
+    __copy__ = copy
 
     def __deepcopy__(self, memo: Any) -> "Stream":
         return self.copy()

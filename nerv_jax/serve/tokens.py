@@ -46,22 +46,13 @@ class Predictor:
 
     def __init__(self, model: Served, port: str) -> None:
         network, plan = model.network, model.network.plan([port])
-        self._network, self._port = network, port
-        self._params = checks.needed_params(network.wiring, plan.layers, model.device_params)
-        self._steps: dict[int, tuple[TokenStep, Weights]] = {}
+        params = checks.needed_params(network.wiring, plan.layers, model.device_params)
+        self.step = functools.cache(functools.partial(_prepared, network, port, params))
         self._calls: dict[int, tuple[Any, Weights, Carry]] = {}
         self._ids = range(*Outline(network, [port]).inputs[0].id_range or (0, 0))
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in self._params.values())
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in params.values())
         if is_traced or checks.whole_sequence_layers(network.wiring, plan):
             self._ids = range(0)
-
-    def step(self, batch: int) -> tuple[TokenStep, Weights]:
-        """The step for so many slots, and the weights in the form that it reads."""
-        if batch not in self._steps:
-            own = self._params
-            step = _traced(self._network, self._port, kinds_of(own), batch, may_be_native(own))
-            self._steps[batch] = step, step.single.prepare(own)
-        return self._steps[batch]
 
     def __call__(self, ids: list[int], carry: Any) -> tuple[Array, Carry] | None:
         """None unless the ids are in range, and the carry is this step's and holds known values."""
@@ -73,11 +64,8 @@ class Predictor:
                 return None
             step, weights = self.step(len(ids))
             first = step.first_carry()
-            self._calls[len(ids)] = (
-                _run.lower(step, weights, first, tokens).compile(),
-                weights,
-                first,
-            )
+            call = _run.lower(step, weights, first, tokens).compile()
+            self._calls[len(ids)] = call, weights, first
         call, weights, first = self._calls[len(ids)]
         # A compiled program checks the carry far sooner than Python would. It also refuses traced
         # values, so this machine's code never enters a caller's program, which may be exported.
@@ -88,6 +76,12 @@ class Predictor:
 
 
 _run = jax.jit(TokenStep.__call__, static_argnums=0)
+
+
+def _prepared(network: Network, port: str, params: Any, batch: int) -> tuple[TokenStep, Weights]:
+    """The step for so many slots, and the weights in the form that it reads."""
+    step = _traced(network, port, kinds_of(params), batch, may_be_native(params))
+    return step, step.single.prepare(params)
 
 
 @functools.lru_cache(maxsize=32)

@@ -21,7 +21,6 @@ from nerv_jax.train.update import Update
 def describe(update: Update, chunk_size: int, batch_size: int, devices: int) -> str:
     """The stages of the step with their loops, and below them what was chosen for it."""
     check_count("chunk_size", chunk_size)
-    check_count("batch_size", batch_size)
     tuning, wiring = update.tuning, update.objective.wiring
     plan = update.objective.plan(tuning)
     choices = {

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.wiring import Wiring
+from nerv_jax.params.trees import is_key
 from nerv_jax.train.objective import CheckedBatch
 
 _AXIS = "batch"
@@ -84,7 +85,7 @@ class Devices:
         return float(multihost_utils.broadcast_one_to_all(np.float32(number)))
 
     def _placed(self, value: Any, spec: PartitionSpec) -> jax.Array:
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             data = self._placed(jax.random.key_data(value), spec)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
         host = np.asarray(value, jnp.result_type(value))

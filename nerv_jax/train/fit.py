@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nerv_jax.errors import NervWarning, UsageError, check_count
 from nerv_jax.graph.network import Network
@@ -16,10 +16,8 @@ from nerv_jax.model import Model
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.infinities import infinite_ids
 from nerv_jax.train.monitor import Monitor
+from nerv_jax.train.run_folder import RunFolder
 from nerv_jax.train.state import History, Report, TrainState
-
-if TYPE_CHECKING:
-    from nerv_jax.train.run_folder import RunFolder
 
 # Called between dispatches with a function that gives the state in mid-epoch.
 Watcher = Callable[[Callable[[], TrainState]], None]
@@ -68,7 +66,7 @@ def fit(
     training: Training,
     state: TrainState,
     stopping: Stopping,
-    folder: "RunFolder | None" = None,
+    folder: RunFolder | None = None,
     checkpoint_minutes: float = 0.0,
 ) -> tuple[TrainState, History]:
     """See `Trainer.fit`."""
@@ -121,7 +119,7 @@ class _Saver:
     def __init__(
         self,
         training: Training,
-        folder: "RunFolder",
+        folder: RunFolder,
         seconds: float,
         signals: list[int],
         infinite: frozenset[str],

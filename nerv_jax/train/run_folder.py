@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from nerv_jax.formats import run_layout as layout
 from nerv_jax.formats.run_folder import VERSION, check_version, saved
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.run import Carry
+from nerv_jax.late_names import optional
 from nerv_jax.model import Model
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train import curves, snapshot
@@ -195,7 +195,7 @@ class RunFolder:
     def _log(self, line: dict[str, Any]) -> None:
         if self._tensorboard:
             with os_errors(self.path / layout.TENSORBOARD, "write"):
-                log = self._tensorboard(str(self.path / layout.TENSORBOARD))
+                log = self._tensorboard.SummaryWriter(str(self.path / layout.TENSORBOARD))
             for name, value in line.items():
                 if name != "epoch" and value is not None:
                     log.add_scalar(name, value, line["epoch"])
@@ -206,7 +206,7 @@ class RunFolder:
 def open_run(path: PathLike, *, resume: bool, tensorboard: bool = False) -> Iterator[RunFolder]:
     """Lock a run folder. Unless `resume`, it must not hold a run that has saved anything."""
     folder = local(path)
-    log = _summary_writer() if tensorboard else None
+    log = optional("tensorboardX", "tensorboard", "A TensorBoard log") if tensorboard else None
     with ExitStack() as stack:
         run = RunFolder(folder, stack.enter_context(ThreadPoolExecutor(1)), log)
         with os_errors(folder, "write"):
@@ -276,15 +276,6 @@ def _locked(run: RunFolder) -> Iterator[None]:
         raise
     finally:
         lock.release()
-
-
-def _summary_writer() -> Callable[[str], Any]:
-    try:
-        return import_module("tensorboardX").SummaryWriter
-    except ImportError:
-        raise UsageError(
-            "TensorBoard logs need another package: pip install 'nerv-jax[tensorboard]'."
-        ) from None
 
 
 def _can_save(network: Network) -> bool:

@@ -13,6 +13,7 @@ from nerv_jax.formats.run_layout import STATE_PREFIX
 from nerv_jax.graph.run import Carry
 from nerv_jax.params.placement import DEVICE
 from nerv_jax.params.repo import ParamRepo, adopt
+from nerv_jax.params.trees import is_key
 from nerv_jax.train.dispatch import diverged
 from nerv_jax.train.state import Average, History, Position, Report, TrainState
 
@@ -91,16 +92,12 @@ def restore(
     )
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _without_key_type(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _typed_like(data: jax.Array, like: Any) -> jax.Array:
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if _is_key(like) else data
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if is_key(like) else data
 
 
 def _leaf_names(opt_state: Any) -> list[str]:

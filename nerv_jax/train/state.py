@@ -83,12 +83,6 @@ class History(tuple[Report, ...]):
         """Those of the epochs that had validation."""
         return [report.valid_loss for report in self if report.valid_loss is not None]
 
-    @property
-    def epochs_since_best(self) -> int:
-        """How many validations have passed since the lowest loss; 0 without validation."""
-        losses = self.valid_losses
-        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
-
     def _repr_html_(self) -> str:
         return curves_html([report.to_dict() for report in self])
 

@@ -34,6 +34,7 @@ from nerv_jax.optim.adapter import as_rule
 from nerv_jax.optim.schedule import EpochSchedule
 from nerv_jax.params.ids import Patterns, match_ids
 from nerv_jax.params.repo import ParamRepo
+from nerv_jax.train.description import describe
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.dispatch import Tally, diverged
 from nerv_jax.train.fit import Stopping, Training, Watcher, fit
@@ -42,6 +43,7 @@ from nerv_jax.train.measures import Measure
 from nerv_jax.train.monitor import Monitor
 from nerv_jax.train.objective import LOSS, CheckedBatch, Objective, Sums
 from nerv_jax.train.passes import Pass, batch_mark, fitted_carry, only_carry
+from nerv_jax.train.run_folder import RunFolder, open_run
 from nerv_jax.train.state import Average, Evaluation, History, Position, Report, TrainState
 from nerv_jax.train.step_calls import OnStep, StepCalls
 from nerv_jax.train.trials import choose
@@ -50,7 +52,6 @@ from nerv_jax.train.update import EpochConstants, StepState, Update
 
 if TYPE_CHECKING:
     from nerv_jax.config.classes import TrainerConfig
-    from nerv_jax.train.run_folder import RunFolder
 
 
 class Trainer:
@@ -218,18 +219,16 @@ class Trainer:
             checkpoint_minutes: the time between checkpoints within an epoch.
             tensorboard: also log to `run/tensorboard` (needs the extra `tensorboard`).
         """
-        from nerv_jax.train.run_folder import open_run
-
         stopping = Stopping(epochs, patience, callback, self._monitor)
         if resume and isinstance(valid, Iterator):  # resuming goes through it once more
             valid = list(map(copy.deepcopy, valid))
-        training = training_on(self, train, valid)
+        training = self.training_on(train, valid)
         if run is None:
             if resume or tensorboard:
                 raise UsageError("resume and tensorboard need a run folder. Give run=.")
             return fit(training, state, stopping)
         with open_run(run, resume=resume, tensorboard=tensorboard) as folder:
-            share_tuning(self, folder)
+            self.share_tuning(folder)
             return fit(training, state, stopping, folder, checkpoint_minutes)
 
     def tune(self, batch: Batch) -> Tuning:
@@ -261,11 +260,32 @@ class Trainer:
 
         For each cycle it says what was hoisted and what stayed, which loop runs it, and why.
         """
-        from nerv_jax.train.description import describe
-
         check_count("batch_size", batch_size)
         update = self._tuned.at(self._tuned.name(self._devices.slots_for(batch_size), [chunk_size]))
         return describe(update, chunk_size, batch_size, self._devices.count)
+
+    def training_on(self, train: Iterable[Batch], valid: Iterable[Batch] | None) -> Training:
+        """This trainer and its data, as `fit` sees them. For the library's own use."""
+        return Training(
+            network=self.network,
+            epoch=lambda state, watcher: self._epoch(state, train, valid, watcher),
+            valid_loss=None if valid is None else functools.partial(self._loss_on, valid),
+            model=self.model,
+            fresh_carry=lambda: fitted_carry(self._objective, None, 1),
+            anyone=self._devices.anyone,
+        )
+
+    def share_tuning(self, folder: RunFolder, batch: Batch | None = None) -> None:
+        """Take a resumed run's choices, tune for a `batch`, and record all. For the library."""
+        file = folder.path / TUNING
+        if folder.has_checkpoint and file.exists():
+            tuned = self._tuned.adding(read_choices(file))
+            if tuned.choices != self._tuned.choices:
+                self._use(tuned)
+        if batch is not None:
+            self.tune(batch)
+        if self._tuned.choices or file.exists():
+            folder.keep(TUNING, self._tuned.to_json())
 
     def _tally(self, fixed: Mapping[str, Array], data: Iterable[Batch]) -> Tally:
         tally = Tally(0, (), None)
@@ -386,33 +406,6 @@ class Trainer:
         with tuning.products():
             _, (sums, carry) = self._objective(params, data, moving.carry, Context(tuning))
         return moving._replace(carry=carry), sums
-
-
-def training_on(
-    trainer: Trainer, train: Iterable[Batch], valid: Iterable[Batch] | None
-) -> Training:
-    """A trainer and its data, as `fit` sees them."""
-    return Training(
-        network=trainer.network,
-        epoch=lambda state, watcher: trainer._epoch(state, train, valid, watcher),
-        valid_loss=None if valid is None else functools.partial(trainer._loss_on, valid),
-        model=trainer.model,
-        fresh_carry=lambda: fitted_carry(trainer._objective, None, 1),
-        anyone=trainer._devices.anyone,
-    )
-
-
-def share_tuning(trainer: Trainer, folder: "RunFolder", batch: Batch | None = None) -> None:
-    """Take the choices of a run that goes on, tune for a `batch`, and record them all there."""
-    file = folder.path / TUNING
-    if folder.has_checkpoint and file.exists():
-        tuned = trainer._tuned.adding(read_choices(file))
-        if tuned.choices != trainer._tuned.choices:
-            trainer._use(tuned)
-    if batch is not None:
-        trainer.tune(batch)
-    if trainer._tuned.choices or file.exists():
-        folder.keep(TUNING, trainer._tuned.to_json())
 
 
 def _moved(state: TrainState, moving: StepState) -> TrainState:

@@ -6,6 +6,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import NervWarning, UsageError
+from nerv_jax.train.monitor import Monitor
 from tests.support import L, assert_close, chain
 
 NETWORK = chain(L.Embedding(40, 3), L.SoftmaxCrossEntropy(3))
@@ -28,7 +29,7 @@ def test_the_monitor_picks_the_best_epoch_lowers_the_rate_and_stops_across_a_res
     options = {"run": tmp_path, "patience": 2, "callback": lambda s, _: params.append(s.params)}
     trainer.fit(state, DATA, DATA, epochs=2, **options)
     _, history = trainer.fit(state, DATA, DATA, epochs=9, resume=True, **options)
-    assert history.epochs_since_best == 0  # the loss went on falling
+    assert Monitor().epochs_since_best(history) == 0  # the loss went on falling
     assert_close([report.learning_rate for report in history], [0.1, 0.1, 0.1, 0.05])
     assert_close(dict(nj.load_model(tmp_path).params), dict(params[1]), 0)
     assert '"valid_f1": 0.3' in (tmp_path / "metrics.jsonl").read_text()

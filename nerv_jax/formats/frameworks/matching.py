@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nerv_jax import layers
-from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import MissingKeyError, ParamError, listing, nearest
 from nerv_jax.formats.frameworks.layouts import RESET_FIRST, Module, Weights
 from nerv_jax.graph.network import Network
@@ -52,7 +51,7 @@ class Part:
 
 def in_order(network: Network) -> list[str]:
     """The names of all layers: those that run, in that order, and then the others."""
-    return list(dict.fromkeys([*network.plan(None, Tuning()).layers, *network.layers]))
+    return list(dict.fromkeys([*network.plan(None).layers, *network.layers]))
 
 
 def parts_of(

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.decode.beam import beam_search
 from nerv_jax.decode.choice import Search
 from nerv_jax.decode.generation import tasks
@@ -57,7 +56,7 @@ def paddle_generate(
     for what, value in {"beam": beam, "max_length": max_length, "batch_size": batch_size}.items():
         check_count(what, value)
     network = model.network
-    scores = network.plan(survey.inputs[choice], Tuning()).outputs[0].source
+    scores = network.plan(survey.inputs[choice]).outputs[0].source
     decoder = Stepwise(network, network.wiring.inputs[len(names)], scores, probabilities=True)
     if any(end.port > len(names) for end in decoder.sources):
         raise UsageError("A search whose inputs have subsequences or strides is not supported.")

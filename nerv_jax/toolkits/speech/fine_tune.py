@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.config import overrides
 from nerv_jax.config.classes import OptimizationConfig, TrainerConfig
 from nerv_jax.config.recipe import trainer_options
@@ -46,7 +45,7 @@ from nerv_jax.toolkits.speech.rule import kaldi, own_settings
 from nerv_jax.train.fit import Stopping, fit
 from nerv_jax.train.run_folder import open_run
 from nerv_jax.train.state import History, Report, TrainState
-from nerv_jax.train.trainer import Trainer, training_on
+from nerv_jax.train.trainer import Trainer
 
 Labels = PathLike | Mapping[str, Any]
 
@@ -137,16 +136,14 @@ def fine_tune(
         return dataclasses.replace(start, params=params)
 
     def after_epoch(state: TrainState, report: Report) -> None:
-        if run is None and state.history.epochs_since_best == 0:
+        if run is None and stopping.monitor.epochs_since_best(state.history) == 0:
             best[0] = whole(trainer.model(state))
         if on_epoch:
             on_epoch(report)
 
     params = start.params.select(list(trainer.network.param_shapes))
-    state, training = (
-        trainer.init(jax.random.key(seed), params),
-        training_on(trainer, batches, valid),
-    )
+    state = trainer.init(jax.random.key(seed), params)
+    training = trainer.training_on(batches, valid)
     stopping = Stopping(epochs, config.run.patience or None, after_epoch)
     if run is None:
         history, tuned = fit(training, state, stopping)[1], best[0]
@@ -249,7 +246,7 @@ class _Task:
 
 def _trains(network: Network, port: str, frozen: set[str], *, dropout_counts: bool) -> bool:
     """Whether training changes what the layers up to `port` compute."""
-    names = network.plan([port], Tuning()).layers
+    names = network.plan([port]).layers
     ids = {id for name in names for id in network.wiring.param_ids[name].values()}
     drops = any(isinstance(network.layers[name], Dropout) for name in names)
     return bool(ids - frozen) or (dropout_counts and drops)

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from nerv_jax import layers
-from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import DataError, UsageError
 from nerv_jax.files.paths import PathLike, expanded, os_errors
 from nerv_jax.formats.api import load_model
@@ -25,7 +24,7 @@ def as_model(model: Model | PathLike) -> Model:
     """The model, or that in the file; it must map frames of features to frames."""
     found = model if isinstance(model, Model) else _load(model)
     network, wiring = found.network, found.network.wiring
-    plan = network.plan(prediction_ports(network), Tuning())
+    plan = network.plan(prediction_ports(network))
     takes_ids = any(wiring.port(end).kind == "ids" for end, _ in wiring.readers[wiring.inputs[0]])
     is_simple = list(plan.inputs) == wiring.inputs[:1] and len(plan.outputs) == 1
     if takes_ids or not is_simple or not wiring.axis(plan.outputs[0].source):

@@ -32,7 +32,7 @@ _BATCH_FRAMES = 16384
 
 def feed_of(network: Planned, port: str) -> Feed:
     """What the port called `port` delivers."""
-    return network.plan([port], Tuning()).outputs[0]
+    return network.plan([port]).outputs[0]
 
 
 def split(network: Network, port: str) -> tuple[str | None, Network | None]:

@@ -11,6 +11,7 @@ from nerv_jax.toolkits.speech.batches import FrameBatches
 from nerv_jax.toolkits.speech.features.writing import write_features
 from nerv_jax.toolkits.speech.fine_tune import fine_tune
 from nerv_jax.toolkits.speech.layers.tnet import BlockSoftmax
+from nerv_jax.train.monitor import Monitor
 from tests.support import L, chain
 from tests.toolkits.speech.support import model_of, utterances
 
@@ -96,7 +97,7 @@ def test_best_epoch_is_kept():
     linear = nj.Model(linear.network, linear.params.map(lambda _, value: 0 * value))
     first, _ = tune(linear, **options, epochs=1)
     best, history = tune(linear, **options)
-    assert history.epochs_since_best == 2 and best.params == first.params
+    assert Monitor().epochs_since_best(history) == 2 and best.params == first.params
 
 
 def test_mlf_labels_and_script_weights():

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import check_choice
-from nerv_jax.layers.base import Context, Layer, Outputs, Param, Params, Port, numbered
+from nerv_jax.layers.base import Context, DimWide, Layer, Outputs, Param, Params, Port, numbered
 from nerv_jax.layers.dropout import check_rate
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.softmax import take_rows
@@ -166,7 +166,7 @@ class PaddleDropout(Layer):
 
 @register("PaddleTable")
 @dataclass(frozen=True)
-class PaddleTable(Layer):
+class PaddleTable(DimWide, Layer):
     """Row `id` of `weight[vocab_size, dim]`. Id -1 gives zeros."""
 
     vocab_size: int
@@ -175,9 +175,6 @@ class PaddleTable(Layer):
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("ids", self.vocab_size, "ids", least_id=-1)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def param_specs(self) -> Mapping[str, Param]:
         return {"weight": Param((self.vocab_size, self.dim))}
@@ -188,15 +185,12 @@ class PaddleTable(Layer):
 
 @register("PaddleColumns")
 @dataclass(frozen=True)
-class PaddleColumns(Layer):
+class PaddleColumns(DimWide, Layer):
     """The column `ranges`, each `(start, end)`, of `[..., dim]`, joined."""
 
     dim: int
     ranges: Sequence[Sequence[int]]
     finite: ClassVar[bool] = True
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
 
     def output_ports(self) -> Sequence[Port]:
         return [Port("output", sum(len(range(self.dim)[a:b]) for a, b in self.ranges))]

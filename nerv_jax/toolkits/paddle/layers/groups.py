@@ -2,25 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
-from nerv_jax.layers.base import Context, Layer, Param, Params, Port, Whole
+from nerv_jax.graph.network import Network
+from nerv_jax.layers.base import Context, DimWide, Layer, Param, Params, Port, Whole
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.borders import Borders, zero_padding
 from nerv_jax.toolkits.paddle.layers.sequences import ranks, spoiled
 
-if TYPE_CHECKING:
-    from nerv_jax.graph.network import Network
-
 
 @register("PaddleRepeat")
 @dataclass(frozen=True)
-class PaddleRepeat(Layer):
+class PaddleRepeat(DimWide, Layer):
     """`input[..., dim]` on the time axis of `like`: a per-sequence value comes at every frame."""
 
     dim: int
@@ -29,16 +27,13 @@ class PaddleRepeat(Layer):
     def input_ports(self) -> Sequence[Port]:
         return [Port("input", self.dim), Port("like")]
 
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
-
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         return inputs[0]
 
 
 @register("PaddleConstant")
 @dataclass(frozen=True)
-class PaddleConstant(Layer):
+class PaddleConstant(DimWide, Layer):
     """`[batch, dim]` full of `value`: one row for each sequence of `like`."""
 
     dim: int
@@ -48,9 +43,6 @@ class PaddleConstant(Layer):
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("like", None, "whole")]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         return jnp.full((inputs[0].valid.shape[1], self.dim), self.value, float)
@@ -71,7 +63,7 @@ class PaddleInnerSequence(Layer):
             time axis of a last port.
     """
 
-    network: "Network"
+    network: Network
     widths: Sequence[int]
     dim_out: int
     spanned: Sequence[str] = ()

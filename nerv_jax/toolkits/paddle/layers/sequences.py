@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nerv_jax.errors import check_choice
-from nerv_jax.layers.base import Context, Layer, Param, Params, Port, SequenceLayer, Whole
+from nerv_jax.layers.base import Context, DimWide, Layer, Param, Params, Port, SequenceLayer, Whole
 from nerv_jax.layers.registry import register
 from nerv_jax.layers.splice import WindowLayer
 from nerv_jax.ops.borders import select, zero_padding
@@ -65,16 +65,13 @@ def spoiled(spans: Array) -> Array:
 
 @register("PaddleContext")
 @dataclass(frozen=True)
-class PaddleContext(WindowLayer):
+class PaddleContext(DimWide, WindowLayer):
     """Frames `t + start`, ... `length` of them, joined. Outside a sequence: zeros or `padding`."""
 
     dim: int
     start: int
     length: int
     learned_padding: bool = False
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
 
     def output_ports(self) -> Sequence[Port]:
         return [Port("output", self.dim * self.length)]
@@ -172,16 +169,13 @@ class PaddleWindowPool(WholeSequenceLayer):
 
 @register("PaddleWindowExpand")
 @dataclass(frozen=True)
-class PaddleWindowExpand(WholeSequenceLayer):
+class PaddleWindowExpand(DimWide, WholeSequenceLayer):
     """Row `k` of `rows[windows, batch, dim]` at every frame of `like` that lies in span `k`."""
 
     dim: int
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("rows", self.dim, "whole"), Port("like"), Port("spans", 2, "whole")]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         rows, _, spans = inputs
@@ -218,17 +212,11 @@ class PaddleSequenceSoftmax(WholeSequenceLayer):
 
 @register("PaddleBatchNorm")
 @dataclass(frozen=True)
-class PaddleBatchNorm(WholeSequenceLayer):
+class PaddleBatchNorm(DimWide, WholeSequenceLayer):
     """`[time, batch, dim]` with mean 0 and variance 1 over all the real frames of the batch."""
 
     dim: int
     epsilon: float = 1e-5
-
-    def input_ports(self) -> Sequence[Port]:
-        return [Port("input", self.dim)]
-
-    def output_ports(self) -> Sequence[Port]:
-        return [Port("output", self.dim)]
 
     def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
         valid = context.frames.valid
