@@ -1,12 +1,12 @@
 """Files that hold a network, and how the network follows the arrays from file to file."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nerv_jax import late_names
 from nerv_jax.errors import FormatError, NervError, NervWarning, listing
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from nerv_jax.model import Model
     from nerv_jax.params.repo import ParamRepo
 
-_TRAINERS_PICKLES = ("history_errs", "zipped_params")  # as dl4mt and Nematus name them
 _ARRAYS_ONLY = "convert with arrays_only=True (--arrays-only)"
 
 
@@ -44,6 +43,7 @@ class Family:
     Attributes:
         signs: ids that only these models have.
         records: ids of what is stored beside the weights, and changes as they train.
+        pickles: ids of what their trainers pickle, which no model needs.
         model_arrays: what to store of a model.
         to_rebuild: for a target of bare arrays and its format, the source's structure if a copy
             of its arrays would not be the same model.
@@ -52,6 +52,7 @@ class Family:
     formats: tuple[str, ...]
     signs: frozenset[str]
     records: frozenset[str]
+    pickles: frozenset[str]
     read_model: Callable[[Path], "Model"]
     model_arrays: Callable[["Model"], "ParamRepo"]
     to_rebuild: Callable[[PathLike, str, Source], Structure | None]
@@ -108,7 +109,8 @@ def open_source(path: PathLike) -> Iterator[Source]:
 def weights_of(arrays: Arrays) -> Arrays:
     """A family's model is whole without what its trainer pickled beside the weights."""
     is_model = any(not family.signs.isdisjoint(arrays.entries) for family in families())
-    unread = tuple(id for id in arrays.unread if not is_model and id not in _TRAINERS_PICKLES)
+    spare = {id for family in families() for id in family.pickles}
+    unread = tuple(id for id in arrays.unread if not is_model and id not in spare)
     return replace(arrays, unread=unread)
 
 
@@ -161,15 +163,11 @@ def write_derived(
 
 
 def _check_keeps_metadata(path: PathLike, name: str, arrays: Arrays) -> None:
-    """NERV's `type` decides how a parameter trains, and Keras's settings what it computes."""
-
-    def is_lost(notes: Mapping[str, Any]) -> bool:
-        is_typed = notes.get("type") not in (None, "nerv.MatrixParam") or bool(notes.get("info"))
-        if name in ("msgpack", "marian"):
-            return is_typed or "keras" in notes
-        return name == "nerv" and "keras" in notes
-
-    needed = [id for id, entry in arrays.entries.items() if is_lost(entry.metadata)]
+    if registry.named(name).holds_any_metadata:
+        return
+    others = [registry.named(other) for other in late_names.FORMATS if other != name]
+    entries = arrays.entries.items()
+    needed = [id for id, entry in entries if any(own.is_vital(entry.metadata) for own in others)]
     if needed:
         raise FormatError(
             f"Cannot write {path}: the format {name!r} has no place for the metadata of "
@@ -189,9 +187,9 @@ def _structure(path: Path, name: str, arrays: Arrays) -> Structure | None:
         return None
     try:
         model = read(path, name)
-    except NervError as error:  # a variant that does not run here, or a lack of its config
-        if "holds no network" in str(error):  # as a pass directory without a config
-            return None
+    except registry.NetworkElsewhere:
+        return None
+    except NervError as error:  # a variant that does not run here
         raise _UnreadNetwork(str(error)) from None
     return Structure.of(model, beside=arrays)
 

@@ -210,4 +210,4 @@ def _recognise(path: Path, head: bytes) -> bool:
     return b"\xa0" <= key <= b"\xbf" or b"\xd9" <= key <= b"\xdb" or path.suffix == ".msgpack"
 
 
-FORMAT = Format(_recognise, _open_arrays, _write_arrays)
+FORMAT = Format(_recognise, _open_arrays, _write_arrays, holds_any_metadata=False)

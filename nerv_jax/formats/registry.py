@@ -18,11 +18,11 @@ are plain:
 import difflib
 import re
 import threading
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -48,6 +48,13 @@ class Format:
     read_model: Callable[[Path], "Model"] | None = None
     write_model: Callable[[Path, "Model"], None] | None = None
     own_files: OwnFiles | None = None  # of a folder that it recognises: what `overwrite` deletes
+    holds_any_metadata: bool = True  # or else at most that of its own reader
+    # Whether metadata from its reader decides how a parameter trains, or what it computes.
+    is_vital: Callable[[Mapping[str, Any]], bool] = lambda metadata: False
+
+
+class NetworkElsewhere(FormatError):
+    """From `read_model`: files of this format may hold a network, but this one does not."""
 
 
 # Whoever types one of these does not expect an Orbax folder.

@@ -91,4 +91,4 @@ def _recognise(path: Path, head: bytes) -> bool:
     return head[30:].startswith(b"metadata.json") or _WEIGHTS in zips.names(path)
 
 
-FORMAT = Format(_recognise, open_arrays)
+FORMAT = Format(_recognise, open_arrays, is_vital=lambda metadata: "keras" in metadata)

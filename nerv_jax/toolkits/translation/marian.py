@@ -103,4 +103,4 @@ def _recognise(path: Path, head: bytes) -> bool:
     return len(head) >= 8 and int.from_bytes(head[:8], "little") in (_PLAIN, _ENCRYPTED)
 
 
-FORMAT = Format(_recognise, _open_arrays, _write_arrays)
+FORMAT = Format(_recognise, _open_arrays, _write_arrays, holds_any_metadata=False)

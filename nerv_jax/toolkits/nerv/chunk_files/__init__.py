@@ -5,7 +5,7 @@ with its true shape under a further key of the Lua line.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -148,4 +148,10 @@ def _recognise(path: Path, head: bytes) -> bool:
     return re.match(rb"\[\d{13}\]", head) is not None
 
 
-FORMAT = Format(_recognise, _open_arrays, _write_arrays)
+def _trains_otherwise(metadata: Mapping[str, Any]) -> bool:
+    return metadata.get("type") not in (None, "nerv.MatrixParam") or bool(metadata.get("info"))
+
+
+FORMAT = Format(
+    _recognise, _open_arrays, _write_arrays, holds_any_metadata=False, is_vital=_trains_otherwise
+)

@@ -10,7 +10,7 @@ from nerv_jax import __version__
 from nerv_jax.errors import FileError, FormatError, listing
 from nerv_jax.formats.arrays import Arrays, Entry
 from nerv_jax.formats.headers import is_utf8, size_of
-from nerv_jax.formats.registry import Format
+from nerv_jax.formats.registry import Format, NetworkElsewhere
 from nerv_jax.toolkits.paddle.builder.shapes import parameter_shapes
 from nerv_jax.toolkits.paddle.formats import models, records
 from nerv_jax.toolkits.paddle.formats.records import Record
@@ -90,7 +90,7 @@ def _open_arrays(folder: Path) -> AbstractContextManager[Arrays]:
 
 def _read_model(folder: Path) -> "Model":
     if (config := _config_in(folder)) is None:
-        raise FormatError(
+        raise NetworkElsewhere(
             f"{folder} is a Paddle pass directory, which holds no network. Read its config with "
             "TrainerConfig.from_file, and call paddle_model(config, directory)."
         )

@@ -69,6 +69,7 @@ FAMILY = Family(
     formats=_FORMATS,
     signs=frozenset({"ff_state_W", "decoder_ff_state_W"}),
     records=frozenset({"history_errs", "uidx", _OPTIONS}),
+    pickles=frozenset({"history_errs", "zipped_params"}),
     read_model=_read_model,
     model_arrays=_model_arrays,
     to_rebuild=_to_rebuild,
