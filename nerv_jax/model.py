@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from nerv_jax.errors import DataError, check_count
-from nerv_jax.graph import checks, padding
+from nerv_jax.graph import padding
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.outputs import prediction_ports
+from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.serve.stream import Stream
 
@@ -101,4 +102,4 @@ class Model:
         """The parameters that the network uses, copied to the device once."""
         wiring = self.network.wiring
         with jax.ensure_compile_time_eval():  # the first use may be in a caller's trace
-            return ParamRepo(checks.needed_params(wiring, list(wiring.layers), self.params))
+            return ParamRepo(needed_params(wiring, list(wiring.layers), self.params))

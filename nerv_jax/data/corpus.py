@@ -11,7 +11,8 @@ from typing import IO
 
 import numpy as np
 
-from nerv_jax.data.vocabulary import Vocabulary, lines_of
+from nerv_jax.data.counting import lines_of
+from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.errors import DataError, FormatError, TargetExistsError
 from nerv_jax.files.atomic import atomic_target
 from nerv_jax.files.paths import PathLike, existing, local

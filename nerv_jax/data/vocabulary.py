@@ -9,6 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from nerv_jax.data.counting import (
+    EOS,
+    UNKNOWN,
+    count_tokens,
+    lines_of,
+    ranked_words,
+)
 from nerv_jax.data.token_lists import listed_tokens
 from nerv_jax.data.tokenizer_files import SentencePiece, Tokenizer, Tokenizers, from_stored
 from nerv_jax.errors import (
@@ -17,7 +24,6 @@ from nerv_jax.errors import (
     NervError,
     UsageError,
     check_choice,
-    check_count,
     check_version,
     listing,
 )
@@ -25,8 +31,6 @@ from nerv_jax.files.atomic import write_bytes
 from nerv_jax.files.paths import PathLike, existing, local
 from nerv_jax.files.text import open_bytes, read_lines, read_text
 
-EOS = "<eos>"
-UNKNOWN = "<unk>"
 FILE_NAME = "vocabulary.json"
 SUBWORD = "subword"
 # Only subwords need version 2, so older releases still read the others.
@@ -75,7 +79,8 @@ class Vocabulary:
         min_count: int = 1,
     ) -> "Vocabulary":
         """The tokens of a text or its lines, commonest first; `max_words` counts the marks too."""
-        return cls(ranked_words(count_tokens(text, unit), max_words, min_count), unit)
+        counts = count_tokens(text, Vocabulary([], unit).split)
+        return cls(ranked_words(counts, max_words, min_count), unit)
 
     @classmethod
     def load(cls, path: PathLike, unit: str = "word") -> "Vocabulary":
@@ -228,48 +233,6 @@ class Subwords(Vocabulary):
         return isinstance(other, Subwords) and self.tokenizer.content == other.tokenizer.content
 
     __hash__ = Vocabulary.__hash__
-
-
-def count_tokens(text: str | Iterable[str], unit: str) -> Counter[str]:
-    """How often each token occurs, the two marks included."""
-    split = Vocabulary([], unit).split
-    counts = Counter({EOS: 0, UNKNOWN: 0})
-    for line in lines_of(text):
-        counts.update(split(line))
-        counts[EOS] += 1
-    return counts
-
-
-def ranked_words(counts: Counter[str], max_words: int | None, min_count: int) -> list[str]:
-    """The tokens to keep, commonest first; `<unk>` counts for all the others."""
-    kept = [w for w, n in counts.most_common() if w not in (EOS, UNKNOWN) and n >= min_count]
-    if max_words is not None:
-        check_count("max_words", max_words, least=3)
-        kept = kept[: max_words - 2]
-    unknown = counts.total() - counts[EOS] - sum(counts[word] for word in kept)
-    return sorted([EOS, UNKNOWN, *kept], key=lambda w: -(unknown if w == UNKNOWN else counts[w]))
-
-
-def lacks_unknowns(counts: Counter[str]) -> bool:
-    """Whether the text has far too few `<unk>` to teach a model how often new words come.
-
-    New words come about as often as the words that were seen once (Good and Turing).
-    """
-    once = sum(n == 1 for word, n in counts.items() if word not in (EOS, UNKNOWN))
-    return 10 * counts[UNKNOWN] < once
-
-
-def lines_of(text: str | Iterable[str]) -> Iterable[str]:
-    """The lines of a string, or the items of an iterable, without their line ends."""
-    if isinstance(text, str):
-        text = text.removesuffix("\n").split("\n")
-    for line in text if isinstance(text, Iterable) else [text]:
-        if not isinstance(line, str):
-            raise DataError(
-                f"Text is a string or its lines, not {type(line).__name__}. Join tokens with "
-                "spaces, and give a file as open(path)."
-            )
-        yield line.rstrip("\r\n")
 
 
 def _sentencepiece(path: Path) -> SentencePiece | None:

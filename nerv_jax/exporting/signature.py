@@ -12,7 +12,7 @@ from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import NervError, UsageError
-from nerv_jax.graph import checks
+from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.layers.base import Layer, Params
 from nerv_jax.model import Model
 from nerv_jax.serve.outline import Outline
@@ -45,7 +45,7 @@ class Signature:
         exchange: Callable[[Outline, Params, bool], None] | None = None,
     ) -> None:
         outline = Outline(model.network, outputs)
-        own = checks.needed_params(model.network.wiring, outline.param_layers, model.params)
+        own = needed_params(model.network.wiring, outline.param_layers, model.params)
         self._params: dict[str, Any] = {id: np.asarray(value) for id, value in own.items()}
         self._inputs, self._tuning = outline.inputs, tuning
         self._pieces = Pieces(outline, tuning) if streaming else None

@@ -3,13 +3,11 @@
 A write is made in a hidden, private folder beside its target, and then takes the target's place.
 """
 
-import ctypes
 import errno
 import os
 import platform
 import re
-import secrets
-import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,20 +15,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from nerv_jax.errors import NervError, TargetExistsError, UsageError
-from nerv_jax.files import inheritance
 from nerv_jax.files.paths import PathLike, is_there, local, os_errors
+from nerv_jax.files.replacing import OwnFiles, remove, replace, standing
 
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
 _RETRIES = 5
 _DRAFT = re.compile(
-    r"\.(?P<name>.*)\.(?P<host>[0-9a-f]{8})\.(?P<process>\d{1,9})\.[0-9a-f]{8}\.draft",
+    r"\.(?P<name>.*)\.(?P<host>[0-9a-f]{8})\.(?P<process>\d{1,9})\.\w{8}\.draft",
     re.DOTALL,
 )
 
 _T = TypeVar("_T")
-# The files of a folder that its replacement may delete, as relative paths; None refuses it.
-OwnFiles = Callable[[Path], Collection[Path] | None]
 
 
 class _Write(NamedTuple):
@@ -59,10 +53,8 @@ class Drafts:
             _check(target, overwrite, own_files)
             if target.parent not in self._rooms:
                 self._cleanup.enter_context(making_folder(target.parent))
-                room = target.with_name(
-                    f".{target.name[:50]}.{_host()}.{os.getpid()}.{secrets.token_hex(4)}.draft"
-                )
-                room.mkdir(0o700)
+                prefix = f".{target.name[:50]}.{_host()}.{os.getpid()}."
+                room = Path(tempfile.mkdtemp(".draft", prefix, target.parent))
                 self._cleanup.callback(remove, room)
                 self._rooms[target.parent] = room
         draft = self._rooms[target.parent] / f"{len(self._writes)}.{Path(path).name[-40:]}"
@@ -77,7 +69,7 @@ class Drafts:
                 _check(write.target, write.overwrite, write.own_files)  # it may have appeared
         for write in self._writes:
             with os_errors(write.given, "write"):
-                _replace(write)
+                replace(write.target, write.draft, write.own_files)
         for folder in self._rooms:
             _sync(folder)
 
@@ -130,15 +122,6 @@ def making_folder(folder: Path) -> Iterator[None]:
         raise
 
 
-def standing(path: Path) -> Path:
-    """`path`; or, between the two renames of its replacement, the old folder that was set aside."""
-    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for some paths)
-        with suppress(OSError, ValueError):
-            if (aside := _aside(Path(os.path.realpath(path)))).is_dir():
-                return aside
-    return path
-
-
 def steadily(paths: Collection[PathLike], read: Callable[[], _T]) -> _T:
     """`read()`, tried again if it fails while a folder at or in one of `paths` is replaced."""
     for _ in range(_RETRIES):
@@ -157,18 +140,6 @@ def tidy(path: Path) -> None:
     if (old := standing(target)) != target:
         old.rename(target)
     _remove_drafts(target.parent, lambda draft: draft["name"] == target.name[:50])
-
-
-def remove(path: Path) -> None:
-    """Delete a file or a folder of our own making, as far as the system allows."""
-    with suppress(OSError):
-        if path.is_symlink() or not path.is_dir():
-            path.unlink()
-            return
-        for folder, _, _ in os.walk(path):
-            with suppress(OSError):
-                Path(folder).chmod(0o700)  # it may have taken after a read-only one
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def _check(target: Path, overwrite: bool, own_files: OwnFiles | None) -> None:
@@ -192,62 +163,6 @@ def _check(target: Path, overwrite: bool, own_files: OwnFiles | None) -> None:
     with suppress(FileNotFoundError):  # a process may have no current folder
         if Path.cwd().is_relative_to(old):
             raise UsageError(f"{target} holds the current folder. Replace it from outside.")
-
-
-def _replace(write: _Write) -> None:
-    target, draft, old = write.target, write.draft, standing(write.target)
-    if not old.exists():
-        draft.replace(target)
-    elif draft.is_dir():
-        _replace_by_folder(write, old)
-    elif old.is_dir():
-        raise TargetExistsError(f"{target} is a folder, which a file never replaces. Name a file.")
-    else:
-        inheritance.copy_access(old, draft)
-        draft.replace(target)
-
-
-def _replace_by_folder(write: _Write, old: Path) -> None:
-    target, draft, known = write.target, write.draft, set()
-    if old.is_dir() and write.own_files:
-        known = set(write.own_files(old) or ())
-        inheritance.copy_inner_access(old, draft, known)
-        known |= inheritance.carry_over(old, draft, known)
-    inheritance.copy_access(old, draft)
-    mode = draft.stat().st_mode
-    with suppress(OSError):
-        draft.chmod(mode | 0o700)  # or it could not be moved
-    if old != target or not _exchange(draft, target):
-        aside = _aside(target)
-        if old == target:
-            remove(aside)
-            target.rename(aside)
-        try:
-            draft.rename(target)
-        except OSError:
-            aside.rename(target)
-            raise
-        with suppress(OSError):
-            aside.chmod(0o700)
-        aside.rename(draft)  # so that a half-deleted folder is never taken for the checkpoint
-    if draft.is_dir() and write.own_files:  # now the old folder, which may have gained a file
-        inheritance.carry_over(draft, target, known.union(write.own_files(draft) or ()))
-    with suppress(OSError):
-        target.chmod(mode)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two paths in one step, where the system can."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    if renameat2 is None:
-        return False
-    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
-
-
-def _aside(target: Path) -> Path:
-    name = os.fsencode(target.name)
-    short = target.name if len(name) <= 200 else f"{target.name[:50]}.{zlib.crc32(name):08x}"
-    return target.with_name(f".{short}.replaced")
 
 
 def _stamp(path: PathLike) -> object:

@@ -28,8 +28,9 @@ import numpy as np
 
 from nerv_jax import late_names
 from nerv_jax.errors import FormatError, UsageError, check_choice
-from nerv_jax.files.atomic import OwnFiles, atomic_target, standing
+from nerv_jax.files.atomic import atomic_target
 from nerv_jax.files.paths import PathLike, existing, expanded, local, os_errors
+from nerv_jax.files.replacing import OwnFiles, standing
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.downloads import weights_file
 from nerv_jax.late_names import FORMATS

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from nerv_jax import errors
 from nerv_jax.errors import FormatError
-from nerv_jax.files.atomic import standing
+from nerv_jax.files.replacing import standing
 from nerv_jax.formats import orbax
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.registry import Format

@@ -1,4 +1,4 @@
-"""Checks of parameters, inputs and flags, made before anything is compiled or run."""
+"""Checks of inputs and flags, made before anything is compiled or run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,47 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.errors import DataError, MissingKeyError, ParamError, check_kind, listing, nearest
+from nerv_jax.errors import DataError, listing, nearest
 from nerv_jax.graph.connections import INPUT, End, Feed
 from nerv_jax.graph.padding import sequence_flags
 from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.schedule import Schedule
-from nerv_jax.graph.wiring import TIME, Wiring, same_shape
+from nerv_jax.graph.wiring import TIME, Wiring
 from nerv_jax.layers.base import Port, Whole
 from nerv_jax.layers.losses import Loss
 from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START, UNLABELLED
-from nerv_jax.params.placement import DEVICE, move
-
-
-def needed_params(
-    wiring: Wiring, layers: Sequence[str], params: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The parameters of `layers` by id, checked, on a device and at least float32."""
-    check_kind("params", params, Mapping, "a ParamRepo, such as state.params or model.params")
-    found = {}
-    for name in layers:
-        for id in wiring.param_ids[name].values():
-            if id not in params:
-                raise MissingKeyError(
-                    f"Layer {name!r} needs the parameter {id!r}, which is missing."
-                    f"{nearest(id, params)}"
-                )
-            check_param(wiring, id, params[id])
-            value = move(id, params[id], DEVICE)
-            is_narrow = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4
-            found[id] = value.astype(jnp.float32) if is_narrow else value
-    return found
-
-
-def check_param(wiring: Wiring, id: str, value: Any) -> None:
-    """Refuse a value that is not of the shape that the network needs for `id`."""
-    spec = wiring.params[id]
-    is_flat = spec.may_be_flat and np.shape(value) == (np.prod(spec.shape),)
-    if not is_flat and not same_shape(np.shape(value), spec.shape):
-        raise ParamError(
-            f"{id!r} has shape {np.shape(value)}, but the network needs "
-            f"{wiring.params[id].shape}. Change the layer's size, or transpose or drop the value."
-        )
 
 
 def as_chunk(

@@ -14,7 +14,6 @@ from nerv_jax.errors import (
     FormatError,
     MissingKeyError,
     NervWarning,
-    ParamError,
     WiringError,
     check_kind,
     check_version,
@@ -25,6 +24,7 @@ from nerv_jax.graph import checks, schedule
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, as_connection
 from nerv_jax.graph.execution import execute
 from nerv_jax.graph.nested import as_layer
+from nerv_jax.graph.param_checks import check_not_renamed, check_param, needed_params
 from nerv_jax.graph.picture import network_html
 from nerv_jax.graph.planned import Planned
 from nerv_jax.graph.pooled_frames import check_pooled_frames, with_literal_pools
@@ -102,14 +102,14 @@ class Network(Planned):
             hint = nearest(unused[0], lacking) if lacking else ""
             if len(unused) == len(given):
                 raise MissingKeyError(f"The network has none of {listing(unused)}.{hint}")
-            _check_not_renamed(
+            check_not_renamed(
                 {id: given[id].shape for id in unused}, {id: specs[id].shape for id in lacking}
             )
             message = f"The network does not use {listing(unused)}, which it leaves out.{hint}"
             warnings.warn(message, NervWarning, stacklevel=2)
             given = given.remove(unused)
         for id, value in given.items():
-            checks.check_param(self._wiring, id, value)
+            check_param(self._wiring, id, value)
         drawn = {
             id: spec.init(jax.random.fold_in(key, name_number(id)), spec.shape)
             for id, spec in specs.items()
@@ -149,7 +149,7 @@ class Network(Planned):
             needs = checks.whole_sequence_layers(self._wiring, plan)
             checks.check_whole(needs, chunk.flags, continues=carry is not None)
         _check_carry(carry, chunk.present.shape[0])
-        own = checks.needed_params(self._wiring, plan.layers, params)
+        own = needed_params(self._wiring, plan.layers, params)
         return self._compiled(plan, tuning, own, chunk, carry, key)
 
     def schedule(self, outputs: Sequence[str] | None = None) -> str:
@@ -211,21 +211,6 @@ class Network(Planned):
     ) -> tuple[list[Array], Carry]:
         context = Context(tuning, key, key)
         return tuning.compute(lambda: execute(self._wiring, plan, params, chunk, carry, context))
-
-
-def _check_not_renamed(unused: Mapping[str, Any], lacking: Mapping[str, Any]) -> None:
-    """Both map ids to shapes. A matrix may also have been stored transposed."""
-
-    def sizes(shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(sorted(size for size in shape if size != 1))
-
-    wanted = {sizes(shape): id for id, shape in reversed(list(lacking.items()))}
-    if alike := [id for id, shape in unused.items() if sizes(shape) in wanted]:
-        raise ParamError(
-            f"The network does not use {listing(alike)}, but would draw "
-            f"{wanted[sizes(unused[alike[0]])]!r} of the same size afresh. If a layer was renamed, "
-            "rename its ids with params.rename(...); if it is to be new, use params.remove(...)."
-        )
 
 
 def _check_carry(carry: Any, batch: int) -> None:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from nerv_jax.data.vocabulary import Vocabulary, lines_of
+from nerv_jax.data.counting import lines_of
+from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.errors import FormatError
 from nerv_jax.language.scoring import score
 from nerv_jax.model import Model

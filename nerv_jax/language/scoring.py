@@ -8,8 +8,9 @@ import numpy as np
 import optax
 
 from nerv_jax.data.corpus import Corpus, check_known
+from nerv_jax.data.counting import lines_of
 from nerv_jax.data.packing import Packed
-from nerv_jax.data.vocabulary import Vocabulary, lines_of
+from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.decode.language import INDEPENDENT, logit_port
 from nerv_jax.errors import UsageError
 from nerv_jax.graph.outputs import output_makers

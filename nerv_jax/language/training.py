@@ -8,12 +8,12 @@ import jax
 
 from nerv_jax.config.classes import TrainerConfig
 from nerv_jax.config.recipe import find_config
-from nerv_jax.data import vocabulary as vocabularies
+from nerv_jax.data import counting
 from nerv_jax.data.batch import Batches
 from nerv_jax.data.corpus import Corpus, check_known, is_mostly_unknown
 from nerv_jax.data.packing import pack_sequences
 from nerv_jax.data.stream import chunk_stream
-from nerv_jax.data.vocabulary import Subwords, Vocabulary
+from nerv_jax.data.vocabulary import FILE_NAME, Subwords, Vocabulary
 from nerv_jax.decode.language import INDEPENDENT
 from nerv_jax.errors import DataError, NervWarning, UsageError
 from nerv_jax.files.paths import PathLike, existing, local, os_errors
@@ -79,7 +79,7 @@ def train_language_model(
         folder.keep(layout.CONFIG, versioned.to_toml().encode())
         if folder.has_checkpoint and stored.exists():
             folder.changes_settings = not _trains_alike(TrainerConfig.from_file(stored), versioned)
-        folder.keep(vocabularies.FILE_NAME, vocabulary.to_json())
+        folder.keep(FILE_NAME, vocabulary.to_json())
         if isinstance(vocabulary, Subwords):  # for the programs that will serve the model
             folder.keep(vocabulary.tokenizer.file_name, vocabulary.tokenizer.content)
         trainer.share_tuning(folder, next(iter(train_data)) if tune else None)
@@ -106,15 +106,15 @@ def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vo
     if text.vocabulary_file:
         fitting = [Vocabulary.load(_file_or_copy(text.vocabulary_file, folder), text.unit)]
     else:
-        counts = vocabularies.count_tokens(read_lines(train), text.unit)
+        counts = counting.count_tokens(read_lines(train), Vocabulary([], text.unit).split)
         may_choose = text.learn_unknown and text.unit == "word" and not text.has("min_count")
         # The second is what a run has that began without `learn_unknown`.
-        limits = [2, 1] if may_choose and vocabularies.lacks_unknowns(counts) else [text.min_count]
+        limits = [2, 1] if may_choose and counting.lacks_unknowns(counts) else [text.min_count]
         once = sum(count == 1 for count in counts.values())
-        if is_mostly_unknown(once, counts.total() - counts[vocabularies.EOS]):
+        if is_mostly_unknown(once, counts.total() - counts[counting.EOS]):
             limits.reverse()
         fitting = [
-            Vocabulary(vocabularies.ranked_words(counts, text.max_words or None, limit), text.unit)
+            Vocabulary(counting.ranked_words(counts, text.max_words or None, limit), text.unit)
             for limit in limits
         ]
     vocabulary = Vocabulary.load(folder.path) if folder.has_checkpoint else fitting[0]
@@ -122,7 +122,7 @@ def _vocabulary(config: TrainerConfig, train: PathLike, folder: RunFolder) -> Vo
         raise UsageError(
             f"Cannot resume {folder.path}: it has {vocabulary}, but this text and these settings "
             f"give another, {fitting[0]}. Use the run's own text and settings, or keep its "
-            f"vocabulary with text.vocabulary_file={folder.path / vocabularies.FILE_NAME}."
+            f"vocabulary with text.vocabulary_file={folder.path / FILE_NAME}."
         )
     _LOG.info(f"vocabulary: {len(vocabulary):,} {vocabulary.unit}s")
     return vocabulary
@@ -140,7 +140,7 @@ def _file_or_copy(file: str, folder: RunFolder) -> PathLike:
 def _corpus(path: PathLike, vocabulary: Vocabulary, folder: RunFolder) -> Corpus:
     with folder.cache() as cache:
         corpus = Corpus.read(path, vocabulary, cache=cache)
-    unknown = f"{corpus.unknown / corpus.size:.2%} unknown (read as {vocabularies.UNKNOWN})"
+    unknown = f"{corpus.unknown / corpus.size:.2%} unknown (read as {counting.UNKNOWN})"
     _LOG.info(f"{path}: {corpus.size:,} tokens, {unknown}")
     if not folder.has_checkpoint:  # a run goes on with the vocabulary that it has
         check_known(corpus, path)
@@ -160,7 +160,7 @@ def _warn_of_unlearnt_unknowns(
             repair = "Use a tokenizer that falls back on bytes."
         warnings.warn(
             f"{path} has unknown {vocabulary.unit}s ({count / valid.size:.2%} of its tokens), and "
-            f"the training text has none. The model will learn that {vocabularies.UNKNOWN} never "
+            f"the training text has none. The model will learn that {counting.UNKNOWN} never "
             f"comes, so the validation perplexity may rise. {repair}",
             NervWarning,
             stacklevel=3,

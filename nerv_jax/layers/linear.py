@@ -23,7 +23,7 @@ from nerv_jax.layers.base import (
 from nerv_jax.layers.dropout import check_rate, drop
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.cells import row
-from nerv_jax.ops.softmax import take_rows
+from nerv_jax.ops.lookup import take_rows
 
 
 @register("Embedding")

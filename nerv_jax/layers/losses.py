@@ -14,6 +14,8 @@ from nerv_jax.layers.linear import Affine
 from nerv_jax.layers.registry import register
 from nerv_jax.ops import softmax
 from nerv_jax.ops.cells import row
+from nerv_jax.ops.lookup import take_rows
+from nerv_jax.ops.sampled import draw_classes, sampled_cross_entropy
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ class SoftmaxCrossEntropy(Loss):
         if not self.samples or context.chunk_key is None:
             return softmax.cross_entropy(logits, target)[..., None]
         classes = logits.shape[-1]
-        drawn, expected = softmax.draw_classes(context.chunk_key, self.samples, classes, target)
+        drawn, expected = draw_classes(context.chunk_key, self.samples, classes, target)
         own = jnp.take_along_axis(logits, target[..., None], axis=-1)[..., 0]
-        loss = softmax.sampled_cross_entropy(own, logits[..., drawn], target, drawn, expected)
+        loss = sampled_cross_entropy(own, logits[..., drawn], target, drawn, expected)
         return loss[..., None]
 
     def after(
@@ -77,13 +79,13 @@ class SoftmaxCrossEntropy(Loss):
             return softmax.output_cross_entropy(
                 x, weight, bias, target, affine.transposed, context.tuning
             )[..., None]
-        drawn, expected = softmax.draw_classes(context.chunk_key, self.samples, len(bias), target)
+        drawn, expected = draw_classes(context.chunk_key, self.samples, len(bias), target)
         # One gather, so that the table's gradient is built once.
         wanted = jnp.concatenate([drawn, target.reshape(-1)])
-        rows = softmax.take_rows(weight if affine.transposed else weight.T, wanted)
+        rows = take_rows(weight if affine.transposed else weight.T, wanted)
         own = (x * rows[self.samples :].reshape(x.shape)).sum(axis=-1) + bias[target]
         others = x @ rows[: self.samples].T + row(bias[drawn], x)
-        return softmax.sampled_cross_entropy(own, others, target, drawn, expected)[..., None]
+        return sampled_cross_entropy(own, others, target, drawn, expected)[..., None]
 
 
 @register("SquaredError")

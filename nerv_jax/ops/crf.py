@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.ops.borders import Borders, select, zero_padding
+from nerv_jax.ops.lookup import take_rows
 from nerv_jax.ops.recurrence import recur
-from nerv_jax.ops.softmax import take_rows
 
 # Stands for log 0, whose differences would be NaN.
 _NEVER = -1e30

@@ -15,11 +15,6 @@ _ROWS_A_STEP = range(32, 7, -1)
 _LOOP_WORK = 10**8  # multiplications that make a loop worth compiling
 
 
-def take_rows(table: Array, ids: Array, axis: int = 0) -> Array:
-    """`table[ids]`, with NaN for an id out of range where plain indexing would clamp or wrap."""
-    return jnp.take(table, jnp.where(ids < 0, table.shape[axis], ids), axis=axis, mode="fill")
-
-
 def cross_entropy(logits: Array, ids: Array) -> Array:
     """`-log softmax(logits[..., classes])[ids]`: the reference for the fused form."""
     return jax.nn.logsumexp(logits, axis=-1) - _pick(logits, ids)
@@ -98,37 +93,6 @@ def _fused_tangent(layout: str, tuning: Tuning, given: Any, tangents: Any) -> An
 def _logits(layout: str, tuning: Tuning, x: Array, weight: Array) -> Array:
     with tuning.products():
         return jnp.einsum(f"rd,{layout}->rv", x, weight)
-
-
-def draw_classes(key: Array, count: int, classes: int, targets: Array) -> tuple[Array, Array]:
-    """`count` ids, and how often each is expected among them.
-
-    Half follow the frequencies among `targets`, so the classes may be numbered in any order. The
-    others are uniform, which reaches the classes that `targets` lack.
-    """
-    seen, common = jnp.sort(jnp.clip(targets.reshape(-1), 0, classes - 1)), count // 2
-    for_common, for_any = jax.random.split(key)
-    # Evenly spaced places give each class nearly its exact share.
-    places = (jnp.arange(common) + jax.random.uniform(for_common)) * (len(seen) / max(common, 1))
-    drawn = jnp.concatenate([
-        jnp.take(seen, places.astype(jnp.int32), mode="clip"),
-        jax.random.randint(for_any, (count - common,), 0, classes),
-    ])  # fmt: skip
-    shares = jnp.bincount(seen, length=classes)[drawn] / len(seen)
-    return drawn, common * shares + (count - common) / classes
-
-
-def sampled_cross_entropy(
-    target_logits: Array, drawn_logits: Array, ids: Array, drawn: Array, expected: Array
-) -> Array:
-    """An estimate of the loss from `target_logits[...]` and `drawn_logits[..., count]`.
-
-    The normaliser is the target's own term plus an importance-sampled sum over the other classes.
-    """
-    drawn, expected = (x.reshape((1,) * ids.ndim + (-1,)) for x in (drawn, expected))
-    others = jnp.where(drawn == ids[..., None], -jnp.inf, drawn_logits - jnp.log(expected))
-    terms = jnp.concatenate([target_logits[..., None], others], axis=-1)
-    return jax.nn.logsumexp(terms, axis=-1) - target_logits
 
 
 def _pick(logits: Array, ids: Array) -> Array:

@@ -1,7 +1,6 @@
 """`ParamRepo`: an immutable mapping from id to array, and a pytree."""
 
 import copy
-import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,78 +10,9 @@ import numpy as np
 
 from nerv_jax.errors import MissingKeyError, ParamError, listing, nearest
 from nerv_jax.params.ids import Patterns, match_ids
+from nerv_jax.params.metadata import Metadata, Notes, Structure
 from nerv_jax.params.picture import repo_html
 from nerv_jax.params.placement import Placement, Target, frozen, host_copy, move, placement_of
-
-Metadata = Mapping[str, Mapping[str, Any]]
-
-_CLOCK = itertools.count(1)
-
-
-class _Lineage:
-    """Shared by a repo and those made from it."""
-
-    confused_at = 0  # when JAX last took one of them for a repo with other metadata
-
-
-class _Notes(Metadata):
-    """Metadata by id. Lookups give copies, so nothing outside can change it."""
-
-    def __init__(self, ids: Iterable[str], entries: Metadata, *parents: Metadata) -> None:
-        self._entries = {id: entries.get(id, {}) for id in ids}
-        inherited = [own.lineages for own in (entries, *parents) if isinstance(own, _Notes)]
-        self.lineages: set[_Lineage] = set().union(*inherited) or {_Lineage()}
-
-    def differ(self, other: "_Notes") -> bool:
-        return self is not other and self._entries != other._entries
-
-    def __getitem__(self, id: str) -> Mapping[str, Any]:
-        if id not in self._entries:
-            raise MissingKeyError(f"No parameter {id!r}.{nearest(id, self._entries)}")
-        return copy.deepcopy(self._entries[id])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __repr__(self) -> str:
-        return repr(self._entries)
-
-
-class _Structure:
-    """A repo's tree structure: the ids decide equality, and the metadata only rides along.
-
-    So `jit` reuses one trace for repos whose metadata differs, and with it the structure of its
-    results. That shows here as a comparison, which voids the metadata of older structures.
-    """
-
-    def __init__(self, ids: tuple[str, ...], notes: _Notes) -> None:
-        self.ids, self.notes, self._valid_at = ids, notes, next(_CLOCK)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Structure) or self.ids != other.ids:
-            return False
-        if self.notes.differ(other.notes):
-            now = next(_CLOCK)
-            for structure in (self, other):  # these two stay true, as `jax.tree.map` needs
-                structure._valid_at = now
-                for lineage in structure.notes.lineages:
-                    lineage.confused_at = now
-        return True
-
-    def notes_for(self, leaves: Iterable[Any]) -> _Notes:
-        is_void = any(own.confused_at > self._valid_at for own in self.notes.lineages)
-        if is_void and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return _Notes(self.ids, {})
-        return self.notes
-
-    def __hash__(self) -> int:
-        return hash(self.ids)
-
-    def __repr__(self) -> str:
-        return repr(self.ids)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -98,7 +28,7 @@ class ParamRepo(Mapping[str, Any]):
     """
 
     __slots__ = ("_notes", "_values")
-    _notes: _Notes
+    _notes: Notes
     _values: dict[str, Any]
 
     def __init__(
@@ -112,13 +42,13 @@ class ParamRepo(Mapping[str, Any]):
         self._values = dict(sorted(_unique((id, _own(id, value)) for id, value in pairs).items()))
         _common_placement(self._values)
         self._require(metadata or {})
-        self._notes = _Notes(self, copy.deepcopy(metadata or {}), metadata or {})
+        self._notes = Notes(self, copy.deepcopy(metadata or {}), metadata or {})
 
     @classmethod
     def _of(cls, values: Mapping[str, Any], metadata: Metadata, *parents: Metadata) -> "ParamRepo":
         repo = object.__new__(cls)
         repo._values = {id: values[id] for id in sorted(values)}
-        repo._notes = _Notes(repo._values, metadata, *parents)
+        repo._notes = Notes(repo._values, metadata, *parents)
         return repo
 
     def __getitem__(self, id: str) -> Any:
@@ -222,12 +152,12 @@ class ParamRepo(Mapping[str, Any]):
         metadata = {id: part.metadata[id] for part in parts for id in part}
         return ParamRepo._of(values, metadata, *(part.metadata for part in parts))
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Structure]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
         leaves = [(jax.tree_util.DictKey(id), value) for id, value in self._values.items()]
-        return leaves, _Structure(tuple(self._values), self._notes)
+        return leaves, Structure(tuple(self._values), self._notes)
 
     @classmethod
-    def tree_unflatten(cls, structure: _Structure, leaves: Iterable[Any]) -> "ParamRepo":
+    def tree_unflatten(cls, structure: Structure, leaves: Iterable[Any]) -> "ParamRepo":
         # No checks: JAX and Optax put placeholders, masks and scalars here.
         repo = object.__new__(cls)
         repo._values = dict(zip(structure.ids, leaves, strict=True))
@@ -239,9 +169,9 @@ class ParamRepo(Mapping[str, Any]):
             self[id]
 
 
-def _stored_structure(data: bytes) -> _Structure:
+def _stored_structure(data: bytes) -> Structure:
     ids = tuple(json.loads(data))
-    return _Structure(ids, _Notes(ids, {}))
+    return Structure(ids, Notes(ids, {}))
 
 
 jax.export.register_pytree_node_serialization(

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from nerv_jax.compiler.tuning import Tuning
-from nerv_jax.graph import checks
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.serve.outline import Outline
 from nerv_jax.serve.pieces import Pieces
@@ -47,7 +47,7 @@ class Programs:
     def __init__(self, model: Served, outputs: tuple[str, ...] | None, batch: int) -> None:
         outline, self.pieces, self._advance = _traced(model.network, outputs)
         wiring = model.network.wiring
-        params = checks.needed_params(wiring, outline.param_layers, model.device_params)
+        params = needed_params(wiring, outline.param_layers, model.device_params)
         self.batch = batch
         self._single, self.state_kinds, self.output_kinds = _for_one_frame(
             self.pieces, kinds_of(params), batch, may_be_native(params)

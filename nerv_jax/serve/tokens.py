@@ -14,6 +14,7 @@ from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph import checks
 from nerv_jax.graph.execution import execute, fresh_carry
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.graph.run import Carry, Chunk
 from nerv_jax.layers.base import Context
 from nerv_jax.ops.borders import Borders
@@ -46,7 +47,7 @@ class Predictor:
 
     def __init__(self, model: Served, port: str) -> None:
         network, plan = model.network, model.network.plan([port])
-        params = checks.needed_params(network.wiring, plan.layers, model.device_params)
+        params = needed_params(network.wiring, plan.layers, model.device_params)
         self.step = functools.cache(functools.partial(_prepared, network, port, params))
         self._calls: dict[int, tuple[Any, Weights, Carry]] = {}
         self._ids = range(*Outline(network, [port]).inputs[0].id_range or (0, 0))

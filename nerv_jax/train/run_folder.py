@@ -16,6 +16,7 @@ import jax
 from nerv_jax.errors import FileError, FormatError, TargetExistsError, UsageError
 from nerv_jax.files import atomic
 from nerv_jax.files.paths import PathLike, is_there, local, os_errors
+from nerv_jax.files.replacing import remove, standing
 from nerv_jax.formats import orbax
 from nerv_jax.formats import run_layout as layout
 from nerv_jax.formats.run_folder import VERSION, check_version, saved
@@ -92,7 +93,7 @@ class RunFolder:
         """The last checkpoint, which must be of this network, optimiser and validation."""
         try:
             with os_errors(self.path, "read"):
-                last = orbax.open_checkpoint(atomic.standing(self.path / layout.LAST))
+                last = orbax.open_checkpoint(standing(self.path / layout.LAST))
                 if last.structure and Network.from_dict(dict(last.structure.network)) != network:
                     raise UsageError("it holds another model.")
                 state = snapshot.restore(last.arrays.to_repo(), last.extra, like, carry)
@@ -272,7 +273,7 @@ def _locked(run: RunFolder) -> Iterator[None]:
         yield
     except Exception:
         for path in () if run.is_taken_over else reversed([*made, *run.provisional]):
-            atomic.remove(path)
+            remove(path)
         raise
     finally:
         lock.release()

@@ -26,8 +26,8 @@ from nerv_jax.errors import (
 )
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.run_layout import TUNING
-from nerv_jax.graph import checks
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.layers.base import Context
 from nerv_jax.model import Model
 from nerv_jax.optim.adapter import as_rule
@@ -397,7 +397,7 @@ class Trainer:
         return float(self._schedule.rate_scale(state.epoch, self._monitor.costs(state.history)))
 
     def _checked(self, params: Mapping[str, Array]) -> dict[str, Array]:
-        return checks.needed_params(self.network.wiring, list(self.network.layers), params)
+        return needed_params(self.network.wiring, list(self.network.layers), params)
 
     def _evaluate_batch(
         self, moving: StepState, params: Any, data: CheckedBatch

@@ -15,7 +15,7 @@ from nerv_jax.graph.schedule import Single
 from nerv_jax.layers.base import Context
 from nerv_jax.layers.linear import Embedding
 from nerv_jax.ops.borders import SEQ_NORM, SEQ_START, zero_padding
-from nerv_jax.ops.softmax import take_rows
+from nerv_jax.ops.lookup import take_rows
 from nerv_jax.optim.rows import Rows
 from nerv_jax.optim.rule import Rule
 from nerv_jax.params.repo import ParamRepo

@@ -5,6 +5,8 @@ import pytest
 
 from nerv_jax import Tuning
 from nerv_jax.ops import softmax
+from nerv_jax.ops.lookup import take_rows
+from nerv_jax.ops.sampled import draw_classes, sampled_cross_entropy
 from tests.support import assert_close, normal
 
 IDS = np.random.default_rng(0).integers(11, size=(7, 3))
@@ -37,7 +39,7 @@ def test_fused_loss_equals_the_plain_one(transposed, max_logits, as_loop, monkey
 def test_ids_out_of_range_give_nan_and_not_a_neighbour():
     ids = jnp.array([-1, 0, 3])
     assert np.isnan(softmax.cross_entropy(jnp.zeros((3, 3)), ids)).tolist() == [True, False, True]
-    assert np.isnan(softmax.take_rows(jnp.zeros((3, 1)), ids)[:, 0]).tolist() == [True, False, True]
+    assert np.isnan(take_rows(jnp.zeros((3, 1)), ids)[:, 0]).tolist() == [True, False, True]
 
 
 def test_the_loss_as_a_loop_gives_nan_for_an_id_out_of_range(monkeypatch):
@@ -50,8 +52,8 @@ def test_the_loss_as_a_loop_gives_nan_for_an_id_out_of_range(monkeypatch):
 
 def test_the_sampled_loss_tends_to_the_exact_one():
     logits, ids = jnp.asarray(normal(0, 5, 40)), jnp.array([0, 1, 7, 20, 39])
-    drawn, expected = softmax.draw_classes(jax.random.key(0), 200_000, 40, ids)
-    estimate = softmax.sampled_cross_entropy(
+    drawn, expected = draw_classes(jax.random.key(0), 200_000, 40, ids)
+    estimate = sampled_cross_entropy(
         logits[np.arange(5), ids], logits[:, drawn], ids, drawn, expected
     )
     np.testing.assert_allclose(estimate, softmax.cross_entropy(logits, ids), atol=0.02)
@@ -65,8 +67,8 @@ def test_few_samples_estimate_the_loss_however_the_classes_are_numbered(order):
     ids = jnp.asarray(rng.choice(3000, 400, p=shares / shares.sum()))
 
     def error(key):
-        drawn, expected = softmax.draw_classes(key, 128, 3000, ids)
-        loss = softmax.sampled_cross_entropy(logits[ids], logits[drawn][None], ids, drawn, expected)
+        drawn, expected = draw_classes(key, 128, 3000, ids)
+        loss = sampled_cross_entropy(logits[ids], logits[drawn][None], ids, drawn, expected)
         return abs((loss + logits[ids]).mean())
 
     assert jax.vmap(error)(jax.random.split(jax.random.key(0), 20)).mean() < 0.15

@@ -14,8 +14,8 @@ from nerv_jax.formats.frameworks import layouts, pairing, sources
 from nerv_jax.formats.frameworks.exclusions import Exclusions
 from nerv_jax.formats.frameworks.layouts import Weights
 from nerv_jax.formats.frameworks.matching import Part
-from nerv_jax.graph.checks import check_param
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.param_checks import check_param
 from nerv_jax.params.ids import Patterns
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.params.trees import repo_to_tree

@@ -11,10 +11,10 @@ import numpy as np
 from nerv_jax.compose.sequential import sequential
 from nerv_jax.errors import FormatError, UsageError, WiringError
 from nerv_jax.graph.block_array import BlockArray
-from nerv_jax.graph.checks import check_param
 from nerv_jax.graph.connections import INPUT, OUTPUT
 from nerv_jax.graph.nested import Nested, NestedFrames, as_layer
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.param_checks import check_param
 from nerv_jax.graph.planned import Planned
 from nerv_jax.layers import ClipErrors, Identity, Layer, Loss
 from nerv_jax.model import Model

@@ -13,10 +13,10 @@ import numpy as np
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.compose.sequential import sequential
-from nerv_jax.graph import checks
 from nerv_jax.graph.connections import INPUT, OUTPUT, End, Feed
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
+from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.graph.planned import Planned
 from nerv_jax.layers.base import Layer, SequenceLayer
 from nerv_jax.layers.splice import Splice
@@ -101,7 +101,7 @@ def _windows(stream: Stream[Tag]) -> Iterator[list[tuple[Tag, np.ndarray]]]:
 
 
 def _by_blocks(chain: Network, model: Model, stream: Stream[Tag]) -> Stream[Tag]:
-    params = checks.needed_params(chain.wiring, list(chain.layers), model.params)
+    params = needed_params(chain.wiring, list(chain.layers), model.params)
     size = Tuning().frames_a_call()
     waiting: deque[tuple[Tag, int]] = deque()
     inputs, outputs = Frames(), Frames()

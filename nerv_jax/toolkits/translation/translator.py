@@ -16,8 +16,9 @@ from nerv_jax.decode.stepwise import Stepwise
 from nerv_jax.errors import DataError, NervWarning, UsageError, check_amount, check_count
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats.api import load_model
-from nerv_jax.graph import checks, padding
+from nerv_jax.graph import padding
 from nerv_jax.graph.connections import INPUT, End
+from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.model import Model
 from nerv_jax.progress import progress_bar
@@ -95,7 +96,7 @@ class Translator:
         _check_fit(words, sizes)
         self._source, self._target = map(_Side, words, sizes)
         self._params = [
-            checks.needed_params(model.network.wiring, list(model.network.layers), model.params)
+            needed_params(model.network.wiring, list(model.network.layers), model.params)
             for model in self.models
         ]
         self._progress = progress

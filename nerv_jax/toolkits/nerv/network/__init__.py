@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nerv_jax.errors import MissingKeyError, WiringError, listing, nearest
-from nerv_jax.graph.checks import check_param
 from nerv_jax.graph.connections import INPUT, OUTPUT
 from nerv_jax.graph.network import Network
+from nerv_jax.graph.param_checks import check_param
 from nerv_jax.layers import Identity, Layer
 from nerv_jax.toolkits.nerv.network.cells import BODIES
 from nerv_jax.toolkits.nerv.network.simple import BUILDERS, Globals

@@ -13,7 +13,7 @@ from nerv_jax.errors import check_choice
 from nerv_jax.layers.base import Context, DimWide, Layer, Outputs, Param, Params, Port, numbered
 from nerv_jax.layers.dropout import check_rate
 from nerv_jax.layers.registry import register
-from nerv_jax.ops.softmax import take_rows
+from nerv_jax.ops.lookup import take_rows
 
 Function = Callable[[Array], Array]
 
