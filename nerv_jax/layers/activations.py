@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 @dataclass(frozen=True)
-class _Activation(DimWide, Layer):
+class _Activation(DimWide):
     dim: int | None = None  # the network works it out if it is left open
     finite: ClassVar[bool] = True
     _function: ClassVar[str]

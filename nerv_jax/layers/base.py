@@ -209,8 +209,8 @@ class SequenceLayer(Layer):
         return as_list(outputs), state
 
 
-class DimWide:
-    """For a layer with a field `dim`: one input and one output of that width."""
+class DimWide(Layer):
+    """Base of layers with a field `dim`: by default one input and one output of that width."""
 
     dim: Any
 

@@ -15,7 +15,7 @@ from nerv_jax.layers.registry import register
 
 
 @dataclass(frozen=True)
-class _Combiner(DimWide, Layer):
+class _Combiner(DimWide):
     dim: int | None = None
     count: int = 2
     finite: ClassVar[bool] = True

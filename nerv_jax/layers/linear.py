@@ -28,7 +28,7 @@ from nerv_jax.ops.lookup import take_rows
 
 @register("Embedding")
 @dataclass(frozen=True)
-class Embedding(DimWide, Layer):
+class Embedding(DimWide):
     """Row `id` of `weight[vocab_size, dim]` for ids `[time, batch]` (NERV's `select_linear`).
 
     In training, `dropout` removes whole words for a chunk.
@@ -101,7 +101,7 @@ class Affine(Layer):
 
 
 @dataclass(frozen=True)
-class _Sized(DimWide, Layer):
+class _Sized(DimWide):
     dim: int
     finite: ClassVar[bool] = True
 

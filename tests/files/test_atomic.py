@@ -11,7 +11,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax import errors
-from nerv_jax.files import atomic
+from nerv_jax.files import atomic, replacing
 from tests.formats.checkpoint_support import SUFFIXES
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
@@ -23,7 +23,7 @@ import os, resource, signal, sys
 from pathlib import Path
 import numpy as np
 import nerv_jax as nj
-from nerv_jax.files import atomic
+from nerv_jax.files import atomic, replacing
 new = {name: np.ones((100, 100), np.float32) for name in "abc"}
 """
 
@@ -75,7 +75,7 @@ def kill(event, _):
     if event == {event!r} and seen.count(event) == {count}:
         os.kill(os.getpid(), signal.SIGKILL)
 if not {can_exchange}:
-    atomic._exchange = lambda *_: False
+    replacing._exchange = lambda *_: False
 own = [Path("content")]
 with atomic.atomic_target(sys.argv[1], overwrite=True, own_files=lambda _: own) as draft:
     draft.mkdir()
@@ -84,7 +84,7 @@ with atomic.atomic_target(sys.argv[1], overwrite=True, own_files=lambda _: own) 
 """
     with python(script, tmp_path / "x") as writer:
         assert writer.wait() == -signal.SIGKILL
-    assert (atomic.standing(tmp_path / "x") / "content").read_text() == expected
+    assert (replacing.standing(tmp_path / "x") / "content").read_text() == expected
     atomic.tidy(tmp_path / "x")
     assert (tmp_path / "x" / "content").read_text() == expected
 

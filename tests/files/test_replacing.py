@@ -11,7 +11,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import FormatError, NervError, TargetExistsError
-from nerv_jax.files import atomic
+from nerv_jax.files import atomic, replacing
 from nerv_jax.formats.orbax import own, store
 from tests.support import contents
 
@@ -24,7 +24,7 @@ NEW = nj.ParamRepo({"new": np.ones(3, np.float32)})
 @pytest.fixture(params=["exchange", "two-renames"])
 def either_way(request, monkeypatch):
     if request.param == "two-renames":
-        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+        monkeypatch.setattr(replacing, "_exchange", lambda *_: False)
 
 
 def names_in(folder):
@@ -116,7 +116,7 @@ def test_between_the_two_renames_a_reader_gets_the_old_one_and_moves_nothing(tmp
             seen.extend([nj.load_params(path), path.exists()])
 
     nj.save_params(path, OLD)
-    monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+    monkeypatch.setattr(replacing, "_exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", rename_and_read)
     nj.save_params(path, NEW, overwrite=True)
     assert (seen, nj.load_params(path)) == ([OLD, False], NEW)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nerv_jax.files import inheritance
+from nerv_jax.files.replacing import leaves
 from nerv_jax.formats.arrays import Arrays, Entry, native
 from nerv_jax.formats.headers import (
     checked_shape,
@@ -61,7 +61,7 @@ def own_files(folder: Path) -> set[Path] | None:
         arrays = {
             x.parent.name for sign in (".zarray", "zarr.json") for x in folder.glob(f"*/{sign}")
         }
-    names = (leaf.relative_to(folder) for leaf in inheritance.leaves(folder))
+    names = (leaf.relative_to(folder) for leaf in leaves(folder))
     return {
         name
         for name in names

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nerv_jax.layers.base import Context, DimWide, Layer, Param, Params, Port
+from nerv_jax.layers.base import Context, DimWide, Param, Params, Port
 from nerv_jax.layers.linear import Bias, Scale
 from nerv_jax.layers.losses import Loss, SquaredError
 from nerv_jax.layers.registry import register
@@ -79,7 +79,7 @@ class NervWindow(Scale):
 
 @register("NervAffineRecurrent")
 @dataclass(frozen=True)
-class NervAffineRecurrent(DimWide, Layer):
+class NervAffineRecurrent(DimWide):
     """`x + h @ weight[dim, dim] + bias[dim]`; the error sent back to `h` is kept in ±`clip`."""
 
     dim: int

@@ -166,7 +166,7 @@ class PaddleDropout(Layer):
 
 @register("PaddleTable")
 @dataclass(frozen=True)
-class PaddleTable(DimWide, Layer):
+class PaddleTable(DimWide):
     """Row `id` of `weight[vocab_size, dim]`. Id -1 gives zeros."""
 
     vocab_size: int
@@ -185,7 +185,7 @@ class PaddleTable(DimWide, Layer):
 
 @register("PaddleColumns")
 @dataclass(frozen=True)
-class PaddleColumns(DimWide, Layer):
+class PaddleColumns(DimWide):
     """The column `ranges`, each `(start, end)`, of `[..., dim]`, joined."""
 
     dim: int

@@ -18,7 +18,7 @@ from nerv_jax.toolkits.paddle.layers.sequences import ranks, spoiled
 
 @register("PaddleRepeat")
 @dataclass(frozen=True)
-class PaddleRepeat(DimWide, Layer):
+class PaddleRepeat(DimWide):
     """`input[..., dim]` on the time axis of `like`: a per-sequence value comes at every frame."""
 
     dim: int
@@ -33,7 +33,7 @@ class PaddleRepeat(DimWide, Layer):
 
 @register("PaddleConstant")
 @dataclass(frozen=True)
-class PaddleConstant(DimWide, Layer):
+class PaddleConstant(DimWide):
     """`[batch, dim]` full of `value`: one row for each sequence of `like`."""
 
     dim: int
