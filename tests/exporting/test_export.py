@@ -127,7 +127,7 @@ def test_the_operators_of_cells_pass_nan_on(cell, tmp_path):
     network = chain(cell)
     model, x = nj.Model(network, random_params(network)), np.ones((3, 3, 8), np.float32)
     x[1, 0, 0], x[1, 1] = np.nan, -np.inf
-    (expected,), _ = network.apply(model.params, [x], reference=True)
+    (expected,), _ = network.apply(model.params, [x], tuning=nj.Tuning(reference=True))
     (y,) = opened(tmp_path / "model.onnx", model)(x, np.int32([3, 3, 3]))
     np.testing.assert_allclose(y, expected, atol=1e-5)
     if not isinstance(cell, L.Bidirectional):
