@@ -1,41 +1,34 @@
 """Chooses a loop's back end."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from nerv_jax.compiler import portable
-from nerv_jax.compiler.products import fold_transposes
-from nerv_jax.compiler.step import Builder, Operation, Step, Value
-from nerv_jax.compiler.tuning import NATIVE_IS_TESTED, Tuning
+from nerv_jax.compiler.plan import Plan, plan
+from nerv_jax.compiler.step import Builder, Step, Value, cut
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
+from nerv_jax.native import target as targets
+from nerv_jax.native.program import Unsupported
+from nerv_jax.native.target import Target
 
-if TYPE_CHECKING:
-    from nerv_jax.native.plan import Plan
-
-
-def run(
-    step: Step, steps: int, reverse: bool, tuning: Tuning, on_cpu: bool, arrays: Sequence[Any]
-) -> list[Any]:
-    """The results of a loop that will not be differentiated any more."""
-    found = native_plan(step, steps, reverse, tuning) if on_cpu else ""
-    if isinstance(found, str):
-        return portable.run(values_only(step), steps, reverse, tuning, arrays)
-    return found.run(arrays)
+_TESTED_SYSTEM = "linux"
 
 
-def native_plan(step: Step, steps: int, reverse: bool, tuning: Tuning) -> "Plan | str":
+def native_plan(step: Step, steps: int, tuning: Tuning, keeps_weights: bool = False) -> Plan | str:
     """The plan of the native loop for this processor, or the reason for the portable one."""
     if tuning.loop == "portable":
         return "Tuning(loop='portable') asks for it"
     if step.has_effects:
         return "the step has an effect"
-    if tuning.loop is None and not NATIVE_IS_TESTED:
-        return "the native loop has been tested only on Linux with x86-64"
-    from nerv_jax.native import plan
-
     try:
-        return plan.plan(values_only(step), steps, reverse, forced=tuning.loop == "native")
-    except plan.Unsupported as reason:
+        return plan(step, steps, _usable_target(), keeps_weights)
+    except Unsupported as reason:
         if tuning.loop != "native":
             return str(reason)
         raise cannot_be_native(str(reason)) from None
@@ -48,15 +41,36 @@ def cannot_be_native(reason: str) -> UsageError:
     )
 
 
-def values_only(step: Step) -> Step:
-    """The step with the functions that have custom derivatives opened up."""
+def _usable_target() -> Target:
+    target = targets.host()
+    if target is None:
+        raise Unsupported("it needs AVX2 or NEON, under Linux or macOS")
+    if target.system != _TESTED_SYSTEM and not _passes_check(target):
+        raise Unsupported("the native loop failed its check on this machine")
+    return target
 
-    def rule(builder: Builder, operation: Operation) -> list[Value] | None:
-        if operation.name not in ("custom_jvp_call", "custom_vjp_call"):
-            return None
-        inner = operation.options["call_jaxpr"]
-        return builder.inline(inner.jaxpr, operation.inputs, inner.consts)
 
-    while any(op.name in ("custom_jvp_call", "custom_vjp_call") for op in step.operations):
-        step = step.rewritten(rule)
-    return fold_transposes(step)
+@functools.cache
+def _passes_check(target: Target) -> bool:
+    """Whether a small cell gives the portable loop's numbers, on a system that no test runs on."""
+    rng = np.random.default_rng(0)
+    arrays = [
+        rng.normal(size=shape).astype(np.float32) / 8 for shape in ((40, 40), (9, 40), (400, 9, 40))
+    ]
+    arguments = [Value(jax.typeof(x)) for x in (*arrays[:2], arrays[2][0])]
+    builder = Builder()
+    (state,) = builder.emit(lambda w, h, x: jnp.tanh(h @ w + jnp.arctan(x)), *arguments)
+    step = Step(builder.operations, *cut([*arguments, state, state], 1, 1, 1, 1))
+
+    def both(*given: Any) -> Any:
+        return plan(step, 400, target).run(given, False), portable.as_written(
+            400, False, 1, step, given
+        )
+
+    try:
+        # In a thread of its own, since this one is in the midst of a trace.
+        with ThreadPoolExecutor(1) as pool:
+            native, expected = pool.submit(lambda: jax.device_get(jax.jit(both)(*arrays))).result()
+    except Exception:  # whatever went wrong, the portable loop is there
+        return False
+    return all(np.allclose(a, b, atol=1e-4) for a, b in zip(native, expected, strict=True))

@@ -138,7 +138,7 @@ def transposed(step: Step, linear: Sequence[bool]) -> tuple[Step, list[bool]]:
     of_states, of_outputs, of_sums = step.by_result(errors)
     whole = Step(first + builder.operations, (), (), (), (), ())
     # An error that is zero by construction must stay absent, or 0 * inf would make it NaN.
-    back = {v: e for v, e in back.items() if v in step.states or not is_zero(whole, e)}
+    back = {v: e for v, e in back.items() if v in step.states or not is_zero(whole.makers, e)}
     results = [
         [back[value] for value in group if value in back]
         for group in (step.states, step.frames, step.constants)

@@ -20,6 +20,7 @@ from jax.interpreters import partial_eval as pe
 
 from nerv_jax.compiler import choice, portable, report
 from nerv_jax.compiler.derivatives import differentiated, transposed
+from nerv_jax.compiler.opening import values_only
 from nerv_jax.compiler.step import Builder, Step, Value, cut
 from nerv_jax.compiler.tuning import Tuning
 
@@ -36,6 +37,7 @@ class Loop:
     reverse: bool
     tuning: Tuning
     name: str | None = None
+    direction: str = "forward"
 
     def __call__(self, *arrays: Any) -> list[Any]:
         if self.step.has_effects:
@@ -47,6 +49,9 @@ class Loop:
 
     def over(self, step: Step) -> "Loop":
         return dataclasses.replace(self, step=step)
+
+    def note(self) -> None:
+        report.note_back_end(self.name, self.direction, self.step, self.steps, self.tuning)
 
     def as_written(self, *arrays: Any) -> list[Any]:
         unroll = self.tuning.unroll_for(self.steps)
@@ -69,11 +74,18 @@ def _kinds(*_: Any, loop: Loop) -> list[Any]:
 def _lower(on_cpu: bool, context: Any, *operands: Any, loop: Loop) -> Any:
     module = context.module_context
     # Machine code lives in this process, and XLA cannot divide it among devices.
-    may_be_native = on_cpu and not module.lowering_parameters.for_export
-    may_be_native &= _is_on_one_device(module.axis_context)
+    runs_here = on_cpu and not module.lowering_parameters.for_export
+    may_be_native = runs_here and _is_on_one_device(module.axis_context)
 
     def run(*arrays: Any) -> list[Any]:
-        return choice.run(loop.step, loop.steps, loop.reverse, loop.tuning, may_be_native, arrays)
+        step, steps, tuning = loop.step, loop.steps, loop.tuning
+        found = choice.native_plan(step, steps, tuning) if may_be_native else ""
+        if not isinstance(found, str):
+            return found.run(arrays, loop.reverse)
+        if runs_here and loop.direction != "backward" and not tuning.shapes_portable_loop:
+            # On a CPU, XLA's forward loop loses more by stacked operands than large products gain.
+            return portable.as_written(steps, loop.reverse, 1, values_only(step), arrays)
+        return portable.run(values_only(step), steps, loop.reverse, tuning, arrays)
 
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
@@ -87,7 +99,7 @@ def _is_on_one_device(axes: Any) -> bool:
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> Any:
     step = loop.step
     derivative = differentiated(step, [not isinstance(t, ad.Zero) for t in tangents])
-    report.note_back_end("forward", loop.over(derivative.forward))
+    loop.over(derivative.forward).note()
     final, outputs, sums = derivative.forward.by_result(loop.over(derivative.forward)(*arrays))
     outputs, kept = cut(outputs, len(step.outputs))
     constants, _, frames = step.by_argument(arrays)
@@ -96,7 +108,8 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> Any:
         for group in step.by_argument(list(zip(tangents, derivative.perturbed, strict=True)))
     )
     given = [*constants, *for_constants, *for_states, *frames, *kept, *for_frames]
-    changes = iter(loop.over(derivative.tangent)(*given) if any(derivative.moved) else ())
+    linear = dataclasses.replace(loop, step=derivative.tangent, direction="tangent")
+    changes = iter(linear(*given) if any(derivative.moved) else ())
     results = [*final, *outputs, *sums]
     return results, [
         next(changes) if is_moved else ad.Zero(jax.typeof(result).to_tangent_aval())
@@ -135,8 +148,8 @@ def _errors(loop: Loop, linear: list[bool], arrays: list[Any], errors: list[Any]
         for group in step.by_argument(list(zip(arrays, linear, strict=True)))
     )
     of_states, of_outputs, of_sums = step.by_result(errors)
-    run = dataclasses.replace(loop, step=backward, reverse=not loop.reverse)
-    report.note_back_end("backward", run)
+    run = dataclasses.replace(loop, step=backward, reverse=not loop.reverse, direction="backward")
+    run.note()
     results = run(*constants, *of_sums, *of_states, *frames, *of_outputs) if errors else []
     for_states, for_frames, for_constants = backward.by_result(results)
     found = iter([*for_constants, *for_states, *for_frames])

@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -198,17 +198,19 @@ def _linear_in(step: Step, operation: Operation, level: Dependences) -> list[Val
     elif operation.name == "div":
         is_linear = not level[operation.inputs[1]]
     elif operation.name == "select_n":
-        is_linear = all(is_zero(step, value) for value in fixed[1:])
+        is_linear = all(is_zero(step.makers, value) for value in fixed[1:])
     else:
-        is_linear = operation.name in _LINEAR and all(is_zero(step, value) for value in fixed)
+        is_linear = operation.name in _LINEAR and all(
+            is_zero(step.makers, value) for value in fixed
+        )
     return varying if is_linear else []
 
 
-def is_zero(step: Step, value: Value) -> bool:
+def is_zero(makers: Mapping[Value, Operation], value: Value) -> bool:
     """Whether the value is a zero that the step itself spells out."""
-    maker = step.makers.get(value)
+    maker = makers.get(value)
     if maker and maker.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
-        return is_zero(step, maker.inputs[0])
+        return is_zero(makers, maker.inputs[0])
     if value.literal is None or isinstance(value.literal, jax.Array) or value.shape:
         return False
     return bool(value.literal == 0)

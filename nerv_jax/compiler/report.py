@@ -4,15 +4,15 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import jax
 
 from nerv_jax.compiler import choice
 from nerv_jax.compiler.placement import Dependence, Dependences, is_heavy, place
 from nerv_jax.compiler.safety import LAYOUT
-from nerv_jax.compiler.step import Operation, dependants
-
-if TYPE_CHECKING:
-    from nerv_jax.compiler.loop import Loop
+from nerv_jax.compiler.step import Operation, Step, dependants
+from nerv_jax.compiler.tuning import Tuning
 
 _name: ContextVar[str] = ContextVar("name", default="")
 _obstacle: ContextVar[str | None] = ContextVar("obstacle", default=None)
@@ -40,16 +40,16 @@ def current_name() -> str | None:
     return None if _lines.get() is None else _name.get()
 
 
-def note_placement(loop: "Loop") -> None:
+def note_placement(name: str | None, step: Step, steps: int) -> None:
     """What leaves the loop of a step as it was written, what stays, and why."""
-    if (lines := _lines.get()) is None or loop.name is None:
+    if (lines := _lines.get()) is None or name is None:
         return
-    step, level = loop.step, Dependences(loop.step, loop.steps)
+    level = Dependences(step, steps)
     groups: dict[str, list[Operation]] = defaultdict(list)
     if step.has_effects:
         groups["stayed, as the step has an effect"] += step.operations
     else:
-        placement = place(step, loop.steps, is_heavy)
+        placement = place(step, steps, is_heavy)
         groups["hoisted, as it needs only weights"] += placement.once
         groups["hoisted, as it needs no state"] += placement.before
         groups["hoisted, as no later step needs it"] += placement.after
@@ -63,16 +63,26 @@ def note_placement(loop: "Loop") -> None:
                 reason = level.obstacle(operation) or "it is cheaper there than in memory"
             groups[f"stayed, as {reason}"].append(operation)
     listed = {heading: _listed(operations) for heading, operations in groups.items()}
-    lines[loop.name] += [f"{heading}: {text}" for heading, text in listed.items() if text]
+    lines[name] += [f"{heading}: {text}" for heading, text in listed.items() if text]
 
 
-def note_back_end(direction: str, loop: "Loop") -> None:
+def note_back_end(name: str | None, direction: str, step: Step, steps: int, tuning: Tuning) -> None:
     """Which back end the loop gets, and why."""
-    if (lines := _lines.get()) is None or loop.name is None:
+    if (lines := _lines.get()) is None or name is None:
         return
-    found = _obstacle.get() or choice.native_plan(loop.step, loop.steps, loop.reverse, loop.tuning)
-    text = f"portable, as {found}" if isinstance(found, str) else f"native, {found.summary()}"
-    lines[loop.name].append(f"{direction} loop: {text}")
+    lines[name].append(f"{direction} loop: {back_end(step, steps, tuning, _obstacle.get())}")
+
+
+def back_end(step: Step, steps: int, tuning: Tuning, obstacle: str | None) -> str:
+    found = obstacle or choice.native_plan(step, steps, tuning)
+    return f"portable, as {found}" if isinstance(found, str) else f"native, {found.summary()}"
+
+
+def obstacle(devices: int) -> str | None:
+    """What rules out the native loop for a program on so many of the default devices."""
+    if jax.default_backend() != "cpu":
+        return "the device is no CPU"
+    return "the batch is divided among devices" if devices > 1 else None
 
 
 @contextlib.contextmanager

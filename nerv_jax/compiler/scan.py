@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -15,7 +16,8 @@ from nerv_jax.compiler import report
 from nerv_jax.compiler.loop import Loop
 from nerv_jax.compiler.placement import is_heavy, place
 from nerv_jax.compiler.products import split_joined_operands
-from nerv_jax.compiler.step import Builder, Step, Value, cut
+from nerv_jax.compiler.rules.table import refusal
+from nerv_jax.compiler.step import Builder, Operation, Step, Value, cut
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import check_kind
 
@@ -99,15 +101,39 @@ class _Call:
             leaves = map(jnp.asarray, step(*constants, *states, *(x[0] for x in frames)))
             final, outputs = cut(list(leaves), self.states)
             return final + [y[None] for y in outputs]
+        constants, states, frames = step.by_argument(arrays)
+        # A state that never changes is a constant, as are the weights in Flax's `nnx.scan`.
+        moves = [new is not old for old, new in zip(step.states, step.next_states, strict=True)]
+        fixed = [not mark for mark in moves]
+        step = dataclasses.replace(
+            step,
+            constants=[*step.constants, *compress(step.states, fixed)],
+            states=list(compress(step.states, moves)),
+            next_states=list(compress(step.next_states, moves)),
+        )
+        given = [*constants, *compress(states, fixed), *compress(states, moves), *frames]
+        found = iter(self._looped(step, given))
+        return [next(found) if mark else x for mark, x in zip(moves, states, strict=True)] + [
+            *found
+        ]
+
+    def _looped(self, step: Step, arrays: Sequence[Any]) -> list[Any]:
         step = split_joined_operands(step, self.steps)
         loop = Loop(step, self.steps, self.reverse, self.tuning, self.name)
-        report.note_placement(loop)
+        report.note_placement(self.name, step, self.steps)
         if step.has_effects:
             return loop(*arrays)
-        # Products and cheap operations wait for the back end. The rest leaves now, so that it is
-        # differentiated for all steps at once: an embedding's gradient is one scatter.
-        placement = place(step, self.steps, lambda op: op.name != "dot_general" and is_heavy(op))
+        placement = place(step, self.steps, functools.partial(self._leaves_at_once, step))
         return placement.run(lambda inner, given: loop.over(inner)(*given), arrays)
+
+    def _leaves_at_once(self, step: Step, operation: Operation) -> bool:
+        """What leaves now is differentiated for all steps at once: an embedding's gradient is one
+        scatter. Products, cheap operations and on a CPU all that the native loop has, wait."""
+        if operation.name == "dot_general" or not is_heavy(operation):
+            return False
+        is_lookup = operation.name in ("gather", "dynamic_slice")
+        is_lookup = is_lookup and operation.inputs[0] not in step.varying
+        return is_lookup or jax.default_backend() != "cpu" or bool(refusal(operation))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

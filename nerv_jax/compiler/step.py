@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from nerv_jax.compiler.precision import with_exact_products
+from nerv_jax.compiler.sources import user_line, written_by_user
 
 
 @dataclass(eq=False)
@@ -37,11 +38,16 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """One use of a JAX primitive."""
+    """One use of a JAX primitive. `source` is the traceback of where it was written."""
 
     equation: Any
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    source: Any = None
+
+    @property
+    def user_line(self) -> str | None:
+        return user_line(self.source)
 
     @property
     def name(self) -> str:
@@ -57,7 +63,7 @@ class Operation:
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         primitive = self.equation.primitive
-        with self.equation.ctx.manager:
+        with self.equation.ctx.manager, source_info_util.user_context(self.source):
             results = primitive.bind(*arrays, **primitive.get_bind_params(self.equation.params))
         return results if primitive.multiple_results else [results]
 
@@ -92,6 +98,10 @@ class Step:
     @functools.cached_property
     def makers(self) -> dict[Value, Operation]:
         return {value: operation for operation in self.operations for value in operation.outputs}
+
+    @functools.cached_property
+    def varying(self) -> set[Value]:
+        return dependants(self.operations, [*self.states, *self.frames])
 
     def by_argument(self, items: Sequence[Any]) -> list[list[Any]]:
         """One item an argument, as those of the constants, the states and the frames."""
@@ -174,8 +184,12 @@ class Builder:
         closed = jax.make_jaxpr(function)(*(value.kind for value in inputs))
         return self.inline(closed.jaxpr, inputs, closed.consts)
 
-    def inline(self, jaxpr: Any, inputs: Sequence[Value], literals: Sequence[Any]) -> list[Value]:
+    def inline(
+        self, jaxpr: Any, inputs: Sequence[Value], literals: Sequence[Any], caller: Any = None
+    ) -> list[Value]:
         """Append a jaxpr, with its `jit` calls opened up. `literals` are its constants."""
+        # A library's function is traced once, so its operations name only its first caller.
+        caller = None if caller is None or written_by_user(jaxpr) else caller
         values = [Value(jax.typeof(x), x) for x in literals] + list(inputs)
         known = paired([*jaxpr.constvars, *jaxpr.invars], values)
 
@@ -186,11 +200,12 @@ class Builder:
             given = tuple(map(read, equation.invars))
             kinds = [variable.aval for variable in equation.outvars]
             inner = equation.params["jaxpr"] if equation.primitive.name == "jit" else None
+            source = caller or equation.source_info.traceback
             if inner is not None and kinds == list(inner.out_avals):
-                outputs = self.inline(inner.jaxpr, given, inner.consts)
+                outputs = self.inline(inner.jaxpr, given, inner.consts, source)
             else:
                 outputs = list(map(Value, kinds))
-                self.append(Operation(equation, given, tuple(outputs)))
+                self.append(Operation(equation, given, tuple(outputs), source))
             known.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 

@@ -1,7 +1,5 @@
 """How a computation is carried out. None of these choices changes what it means."""
 
-import platform
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -11,9 +9,9 @@ import jax
 
 from nerv_jax.compiler.precision import call_with_exact_products
 from nerv_jax.errors import check_choice, check_count, check_kind
+from nerv_jax.native import target
 
 _Result = TypeVar("_Result")
-NATIVE_IS_TESTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
 _PRECISIONS = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
 # Of these, the one that leaves the fewest steps over. Each step written out slows the compilation.
 _GPU_UNROLLS = range(12, 6, -1)
@@ -77,8 +75,12 @@ class Tuning:
 
     def expects_native_loop(self) -> bool:
         """Whether a step that the native loop can take will get it on the default device."""
-        is_wanted = self.loop == "native" or (self.loop is None and NATIVE_IS_TESTED)
-        return is_wanted and not self.reference and jax.default_backend() == "cpu"
+        is_wanted = self.loop != "portable" and not self.reference
+        return is_wanted and jax.default_backend() == "cpu" and target.host() is not None
+
+    @property
+    def shapes_portable_loop(self) -> bool:
+        return bool(self.unroll or self.pad_to or self.wavefront or self.precision == "bfloat16")
 
     def unroll_for(self, steps: int) -> int:
         """A GPU gains from unrolling because each loop iteration costs a launch; a CPU does not."""

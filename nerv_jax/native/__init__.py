@@ -1,6 +1,5 @@
-"""The native back end: a step's whole time loop as machine code for this processor.
+"""The native back end: a whole time loop as machine code. It imports no JAX.
 
-`plan` turns a step into a `description.Kernel`, by way of `rows`, `translation` and `scheduling`.
-`division` shares the kernel among threads and caches, `generator` writes it as LLVM IR, and
-`runtime` compiles that and hands it to XLA.
+`tensors` builds a `program.Program`, `passes` turns that into a kernel for a `target.Target`,
+`emit` writes the kernel as a plain C function in LLVM's language, and `machine` compiles it.
 """

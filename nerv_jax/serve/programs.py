@@ -16,7 +16,7 @@ from nerv_jax.serve.pieces import Pieces
 from nerv_jax.serve.single import SingleStep, kinds_of, may_be_native
 
 if TYPE_CHECKING:
-    from nerv_jax.native.packed import DirectCall
+    from nerv_jax.compiler.packed import DirectCall
 
 # The lengths of piece that are compiled. Any other is cut up, or padded by less than half.
 _SIZES = (256, 64, 16, 4, 1)

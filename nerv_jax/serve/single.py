@@ -1,16 +1,14 @@
 """One step of a network, called again and again on the same weights."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
-from nerv_jax.compiler.choice import values_only
+from nerv_jax.compiler.choice import native_plan
+from nerv_jax.compiler.packed import DirectCall, PackedPlan
 from nerv_jax.compiler.step import Builder, Step, Value, cut
 from nerv_jax.compiler.tuning import Tuning
-
-if TYPE_CHECKING:
-    from nerv_jax.native.packed import DirectCall, PackedPlan
 
 # `(params, states, frames) -> (next_states, outputs)`, each but the first a list of arrays.
 StepFunction = Callable[[Any, Sequence[Any], Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
@@ -44,18 +42,16 @@ class SingleStep:
     def is_direct(self) -> bool:
         return self._plan is not None and self._plan.needs_no_xla
 
-    def direct(self, weights: Weights) -> "DirectCall":
+    def direct(self, weights: Weights) -> DirectCall:
         """For a step that `is_direct`: a caller of the kernel, with buffers of its own."""
-        from nerv_jax.native.packed import DirectCall
-
         assert self._plan
-        return DirectCall(self._plan, weights)
+        return self._plan.direct(weights)
 
     def _run(self, weights: Weights, states: Sequence[Any], frames: Sequence[Any]) -> Any:
         if self._plan is None:
             return tuple(map(list, self._function(weights, states, frames)))
         arrays = [*states, *(x[None] for x in frames)]
-        after, outputs = cut(self._plan.run_with(weights, arrays), len(states))
+        after, outputs = cut(self._plan.run(weights, arrays), len(states))
         return after, [y[0] for y in outputs]
 
 
@@ -71,16 +67,11 @@ def kinds_of(params: Any) -> tuple[tuple[str, jax.ShapeDtypeStruct], ...]:
     return tuple((id, jax.ShapeDtypeStruct(x.shape, x.dtype)) for id, x in params.items())
 
 
-def _native_plan(function: StepFunction, arguments: tuple[Any, Any, Any]) -> "PackedPlan | None":
-    from nerv_jax.native.description import Unsupported
-    from nerv_jax.native.packed import PackedPlan
-
+def _native_plan(function: StepFunction, arguments: tuple[Any, Any, Any]) -> PackedPlan | None:
     closed = jax.make_jaxpr(function)(*arguments)
     values, builder = list(map(Value, closed.in_avals)), Builder()
     results = builder.inline(closed.jaxpr, values, closed.consts)
     constants, states = (len(jax.tree.leaves(group)) for group in arguments[:2])
     step = Step(builder.operations, *cut(values, constants, states), *cut(results, states))
-    try:
-        return None if step.has_effects else PackedPlan.of(values_only(step))
-    except Unsupported:
-        return None
+    found = native_plan(step, 1, Tuning(), keeps_weights=True)
+    return None if isinstance(found, str) else PackedPlan(found)

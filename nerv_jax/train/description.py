@@ -35,10 +35,7 @@ def describe(update: Update, chunk_size: int, batch_size: int, devices: int) -> 
         "updated by rows": ", ".join(update.row_tables().values()) or "nothing",
         "frozen": ", ".join(sorted(update.frozen)) or "nothing",
     }
-    obstacle = "the batch is divided among devices" if devices > 1 else None
-    if jax.default_backend() != "cpu":
-        obstacle = "the device is no CPU"
-    with report.collecting(obstacle) as loops:
+    with report.collecting(report.obstacle(devices)) as loops:
         try:
             _trace(update, plan, chunk_size, batch_size)
         except (NervError, TypeError, ValueError) as error:  # the inputs here are only a guess

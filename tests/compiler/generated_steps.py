@@ -58,10 +58,80 @@ def square(w, a):
     return w(a.shape[1], a.shape[1])
 
 
+def counts(a):
+    return (a > 0.1).sum(-1)
+
+
+def count(a):
+    return counts(a).sum() % 7
+
+
+def ramped(a):
+    """No two values of a row are equal."""
+    return a + jnp.arange(a.shape[1], dtype=a.dtype) / 61
+
+
+def hashed(n):
+    n = n.astype(jnp.uint32) * np.uint32(2654435761)
+    return (n ^ (n >> 13) ^ (n << (n % 40))).astype(jnp.uint8)
+
+
+def halvings(n):
+    return lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] // 2, c[1] + 1), (n, 0))[1]
+
+
+def few(w, a):
+    return jnp.tanh(a @ w(a.shape[1], 3))
+
+
+def matrix(w, a):
+    """Positive definite, 3 by 3."""
+    return 2 * jnp.eye(3, dtype=a.dtype) + few(w, a)[:, None] * few(w, a)[..., None]
+
+
+def widened(values, like):
+    values = values.reshape(len(like), -1)
+    return jnp.tile(values, like.shape[1])[:, : like.shape[1]]
+
+
+def matrix_state(w, a, b):
+    state = jnp.tanh(heads(a)[..., None] * heads(b)[..., None, :] + w(heads(a).shape[2]))
+    both = jnp.einsum("bhvk,bhk->bhv", state, heads(b)) + jnp.einsum(
+        "bhk,bhkv->bhv", heads(a), state
+    )
+    return (both + (state @ state).mean(-1)).reshape(a.shape) / state.shape[-1]
+
+
+def attention(w, a, b):
+    memory = w(len(a), 5, a.shape[1])
+    return b + jnp.einsum("bs,bsd->bd", jax.nn.softmax(jnp.einsum("bsd,bd->bs", memory, a)), memory)
+
+
+def convolution(w, a, b):
+    x, layout = jnp.stack([a, b], -1), ("NWC", "WIO", "NWC")
+    wide = lax.conv_general_dilated(x, w(3, 2, 9), [1], "SAME", dimension_numbers=layout)
+    return jnp.tanh(wide).mean(-1)
+
+
+def grouped_convolution(w, a, b):
+    x = jnp.stack([a, b], 1)
+    y = lax.conv_general_dilated(x, w(4, 1, 2), [2], [(2, 3)], [2], [3], feature_group_count=2)
+    return y[:, :, : a.shape[1]].mean(1)
+
+
+def long_scan(w, a, b):
+    def inner(c, x):
+        return jnp.tanh(c @ square(w, a) + x * b), c
+
+    last, cs = lax.scan(inner, a, w(9), reverse=True)
+    return last + cs.mean(0)
+
+
 def noise(impl):
     def operation(_, a, b):
-        key = jax.random.fold_in(jax.random.key(0, impl=impl), (a > 0).sum())
-        return b + jax.random.uniform(key, a.shape)
+        first, second = jax.random.split(jax.random.fold_in(jax.random.key(0, impl=impl), count(a)))
+        gaussian = jax.random.normal(second, a.shape[1:], a.dtype)
+        return b + jax.random.uniform(first, a.shape, a.dtype) + gaussian / 4
 
     return operation
 
@@ -115,31 +185,60 @@ KINKED = {
     "integers": lambda w, a, b: b * ((a * 2.1 + 0.3).astype(jnp.int32) * 2 - 1) / 4,
     "infinite gate": lambda w, a, b: b + (jnp.log(a * 0) @ jnp.abs(square(w, a)) < 0),
 }
-NOT_NATIVE = {
+# What the native loop holds beyond flat rows of float32.
+WIDER = {
     "batch mean": lambda w, a, b: a - b.mean(0, keepdims=True),
     "batch product": lambda w, a, b: jnp.tanh(a @ b.T) @ a / len(a),
+    "whole sum": lambda w, a, b: a * jnp.tanh((a * b).mean()),
     "complex": lambda w, a, b: ((a + 1j * b) @ (square(w, a) * (1 + 2j))).imag / 2,
+    "complex functions": lambda w, a, b: abs(jnp.exp(1j * a - b * b) / (2 + b * 1j) ** 2 + 1) - 1,
     "empty": lambda w, a, b: a[:, :0] @ w(0, a.shape[1]) + jnp.concatenate([b[:, :0], b], -1),
-    "cumsum": lambda w, a, b: jnp.cumsum(a, -1) / a.shape[1] + b,
+    "cumsum": lambda w, a, b: (jnp.cumsum(a, -1) + lax.cumsum(b, 1, True)) / a.shape[1],
+    "strides": lambda w, a, b: b + jnp.repeat(a[:, ::2], 2, -1)[:, : a.shape[1]],
+    "matrix state": matrix_state,
+    "memory": attention,
+    "convolution": convolution,
+    "grouped convolution": grouped_convolution,
+    "solve": lambda w, a, b: b + widened(jnp.linalg.solve(matrix(w, a), few(w, b)[..., None]), a),
+    "determinant": lambda w, a, b: b * jnp.linalg.slogdet(matrix(w, a)[:, ::-1])[1][:, None] / 4,
+    "cholesky": lambda w, a, b: b + widened(jnp.linalg.cholesky(matrix(w, a)), a),
     "inner scan": lambda w, a, b: lax.scan(lambda c, _: (c @ square(w, a), 0), a, length=2)[0] + b,
+    "long scan": long_scan,
+    "fori": lambda w, a, b: lax.fori_loop(0, 11, lambda i, c: c + jnp.sin(b - c + i) / 9, a),
     "checkpoint": lambda w, a, b: jax.checkpoint(lambda a: jnp.sin(a @ square(w, a)))(a) + b,
-    "callback": callback,
-    "effect": printing,
 }
-NOT_NATIVE_KINKED = {
+WIDER_KINKED = {
     "cond": lambda w, a, b: lax.cond(a.sum() > 0.1, lambda: b @ square(w, a), lambda: a),
+    "costly cond": lambda w, a, b: lax.switch(
+        count(a), [lambda: a, lambda: long_scan(w, a, b), lambda: jnp.sin(b)]
+    ),
     "while": lambda w, a, b: (
-        b * lax.while_loop(lambda n: n < (a > 0.1).sum(), lambda n: n + 2, 1) / a.size
+        b * lax.while_loop(lambda n: n < count(a), lambda n: n + 2, 1) / a.size
     ),
-    "lookup": lambda w, a, b: jnp.asarray(w(2, a.shape[1]))[(a[:, 0] > 0.1).astype(int)] + b,
+    "while by rows": lambda w, a, b: b * jax.vmap(halvings)(counts(a))[:, None] / 4,
+    "lookup": lambda w, a, b: jnp.asarray(w(3, a.shape[1])).at[counts(a) - 1].get(mode="clip") + b,
+    "filling lookup": lambda w, a, b: jnp.take_along_axis(
+        a, counts(b)[:, None] * 3 - jnp.arange(a.shape[1]), 1, "fill", 0.5
+    ),
+    "window": lambda w, a, b: b * lax.dynamic_slice_in_dim(a, 5 * count(b) - 9, 1, 1),
+    "write": lambda w, a, b: lax.dynamic_update_slice_in_dim(a, b[:, :1], 3 * count(b) - 2, 1),
+    "set": lambda w, a, b: a.at[jnp.arange(len(a)), 2 * counts(b)].set(b[:, 0]),
+    "add at": lambda w, a, b: (
+        jax.vmap(lambda x, y: x.at[(y * 4 + 0.3).astype(int)].add(y))(a, b) / 2
+    ),
+    "argmax": lambda w, a, b: b * jax.nn.one_hot(ramped(a).argmax(-1), a.shape[1], dtype=a.dtype),
+    "sort": lambda w, a, b: b + widened(jnp.sort(ramped(few(w, a))), a),
     "integer product": lambda w, a, b: (
-        b + ((a > 0.1) * 1001 @ jnp.ones((a.shape[1], 1), int)) % 7 / 7
+        b + (((a > 0.1) * 1001 @ jnp.ones((a.shape[1], 1), int)) % 7).astype(a.dtype) / 7
     ),
-    "half": lambda w, a, b: b + (a > 0.1).astype(jnp.float16).astype(jnp.float32),
+    "bits": lambda w, a, b: b * (hashed(counts(a)) // 37 % 5)[:, None].astype(a.dtype) / 4,
+    "half": lambda w, a, b: b + (a > 0.1).astype(jnp.float16).astype(a.dtype),
     "threefry": noise("threefry2x32"),
-    "rbg": noise("rbg"),
 }
-OPERATIONS = SMOOTH | KINKED | NOT_NATIVE | NOT_NATIVE_KINKED
+NOT_NATIVE = {"callback": callback, "effect": printing}
+NOT_NATIVE_KINKED = {"rbg": noise("rbg")}
+NATIVE = SMOOTH | KINKED | WIDER | WIDER_KINKED
+OPERATIONS = NATIVE | NOT_NATIVE | NOT_NATIVE_KINKED
 
 
 class Case(NamedTuple):
@@ -152,15 +251,17 @@ class Case(NamedTuple):
     reverse: bool = False
     flags: int | None = None
     precision: str = "float32"
+    dtype: str = "float32"
 
 
 @st.composite
 def cases(draw, native=False, widths=range(1, 13), batches=range(1, 5)):
     """With `native`, only steps that the native loop must take."""
     precision = draw(st.sampled_from(["float32", "float32", "bfloat16"]))
-    names = [*SMOOTH, *(() if native else NOT_NATIVE)]
+    dtype = draw(st.sampled_from(["float32", "float64"][: 1 + (precision == "float32")]))
+    names = [*SMOOTH, *WIDER, *(() if native else NOT_NATIVE)]
     if precision == "float32":  # a rounding of 8 bits would now and then fall across a kink
-        names += [*KINKED, *(() if native else NOT_NATIVE_KINKED)]
+        names += [*KINKED, *WIDER_KINKED, *(() if native else NOT_NATIVE_KINKED)]
     place = st.integers(1, 6)
     return Case(
         draw(st.lists(st.tuples(st.sampled_from(names), place, place), min_size=3, max_size=6)),
@@ -170,6 +271,7 @@ def cases(draw, native=False, widths=range(1, 13), batches=range(1, 5)):
         draw(st.booleans()),
         draw(st.none() | st.integers(0, 99)),
         precision,
+        dtype,
     )
 
 
@@ -182,7 +284,7 @@ def run(case, tuning, weights, state, xs):
                 name = f"{number} {shape}"
                 scale = max((1, *shape[-2:-1])) ** -0.5 / (1 + (len(shape) == 1))
                 fresh = scale * normal(zlib.crc32(name.encode()), *shape)
-                return weights.setdefault(name, np.asarray(fresh, np.float32))
+                return weights.setdefault(name, np.asarray(fresh, case.dtype))
 
             return weight
 
@@ -204,6 +306,7 @@ def run(case, tuning, weights, state, xs):
 def arguments(case):
     shape = case.batch, case.width
     weights, state, xs = {}, (normal(1, *shape), normal(2, *shape)), normal(3, case.steps, *shape)
+    state, xs = jax.tree.map(lambda x: np.asarray(x, case.dtype), (state, xs))
     jax.eval_shape(lambda: run(case, nj.Tuning(reference=True), weights, state, xs))
     return weights, state, xs
 
@@ -219,13 +322,15 @@ def values_and_gradients(case, **choices):
     def both(*given):
         return total(*given)[1], jax.grad(total, (0, 1, 2), has_aux=True)(*given)
 
-    return jax.jit(both)(*arguments(case))
+    with jax.enable_x64(case.dtype == "float64"):
+        return jax.device_get(jax.jit(both)(*arguments(case)))
 
 
 def assert_agrees(case, *loops, **choices):
     expected = jax.tree.leaves_with_path(values_and_gradients(case, reference=True))
     # Each product in a chain may round to 8 bits; on a CPU the reference's need not round at all.
     tolerance = {"float32": 3e-5, "bfloat16": 5e-2}[case.precision]
+    tolerance = 1e-11 if case.dtype == "float64" else tolerance
     for loop in loops:
         actual = jax.tree.leaves(values_and_gradients(case, loop=loop, **choices))
         for (path, wanted), got in zip(expected, actual, strict=True):

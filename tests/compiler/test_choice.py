@@ -1,16 +1,26 @@
 """Which back end a step gets, and what `describe` says of it."""
 
+import dataclasses
+import functools
+import platform
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from llvmlite import binding
 
 import nerv_jax as nj
-from nerv_jax.compiler import choice
+from nerv_jax.compiler import choice, plan
 from nerv_jax.errors import UsageError
+from nerv_jax.native import target
+from nerv_jax.native.emit import arithmetic
+from nerv_jax.native.program import assigns
 from nerv_jax.ops.recurrence import clip_errors
+from tests.native.harness import between_guards, on_machine, running_with
 from tests.support import assert_close, normal, random_params
 
 XS = normal(0, 6, 4, 8)
@@ -46,9 +56,9 @@ def test_a_flax_cell_runs_natively_by_changing_one_word(kind):
 @pytest.mark.parametrize(
     ("term", "reason"),
     [
-        (lambda h: jnp.sort(h), "it has no sort"),
-        (lambda h: h - h.mean(0) + h @ np.eye(8, dtype="f"), "it mixes the rows"),
-        (lambda h: (h * 1j).imag, "complex64"),
+        (lambda h: jnp.sort(jnp.tile(h, 5))[:, :8], "it has no sort"),
+        (lambda h: jnp.fft.fft(h).real, "it has no fft"),
+        (lambda h: jnp.tanh(h * 1j).imag, "tanh of complex64"),
         (lambda h: (jax.debug.print(""), h)[1], "it has an effect"),
     ],
 )
@@ -66,10 +76,26 @@ def test_an_unknown_loop_is_refused():
         nj.Tuning(loop="natve")
 
 
-def test_an_untested_system_gets_the_native_loop_only_by_asking(monkeypatch):
-    monkeypatch.setattr(choice, "NATIVE_IS_TESTED", False)
-    assert "forward loop: portable, as the native loop has been tested only on" in described(plain)
-    assert "forward loop: native" in described(plain, tuning=nj.Tuning(loop="native"))
+@pytest.mark.parametrize("works", [True, False])
+def test_a_system_that_no_test_runs_on_checks_the_native_loop_first(monkeypatch, works):
+    here = dataclasses.replace(target.host(), threads=1 + works)
+    monkeypatch.setattr(choice, "_TESTED_SYSTEM", "another")
+    monkeypatch.setattr(target, "host", lambda: here)
+    if not works:
+        monkeypatch.setitem(arithmetic._OTHERS, "tanh", arithmetic._logistic)
+    text = described(plain)
+    assert ("loop: native" if works else "portable, as the native loop failed its check") in text
+
+
+def test_a_processor_that_llvm_cannot_describe_gets_the_portable_loop(monkeypatch):
+    def unknown():
+        raise RuntimeError("failed to get host cpu features.")
+
+    monkeypatch.setattr(binding, "get_host_cpu_features", unknown)
+    monkeypatch.setattr(target, "host", target.host.__wrapped__)
+    for name, text in [("x86_64", "portable, as it needs AVX2"), ("aarch64", "loop: native")]:
+        monkeypatch.setattr(platform, "machine", lambda name=name: name)
+        assert text in described(plain)
 
 
 def test_describe_says_what_was_hoisted_what_stayed_and_why():
@@ -84,18 +110,135 @@ def test_describe_says_what_was_hoisted_what_stayed_and_why():
         "   hoisted, as it needs no state: product [3, 8] @ [8, 8]",
         "   stayed, as it is control flow: cond",
         "   stayed, as its custom derivative applies at each step: _clipped",
-        "   forward loop: portable, as it has no cond",
     } <= set(lines)
     (stateful,) = (line for line in lines if "it needs the state" in line)
     assert "product [3, 8] @ [8, 8]" in stateful and "tanh" in stateful
 
 
-def test_describe_names_the_back_end_for_the_shape():
+def test_describe_names_the_back_end():
     text = described(plain)
     assert "forward loop: native" in text and "backward loop: native" in text
     assert "asks for it" in described(plain, tuning=nj.Tuning(loop="portable"))
-    assert "too few frames" in described(plain, 1024, chunk_size=2, batch_size=1)
-    assert "too short to fill the vectors" in described(plain, 1, batch_size=4096)
+
+
+def cell(h, u, x):
+    return jnp.tanh(h @ u + x)
+
+
+def with_unchanged_weights(scan, u, xs):
+    return scan(lambda c, x: ((cell(*c, x), c[1]), c[0]), (xs[0], u), xs)
+
+
+def with_counter(scan, u, xs):
+    def step(carry, _):
+        h, t, seen = carry
+        h = cell(jnp.where(t % 3 == 0, 0, h), u, xs[t] + seen[t - 2])
+        return (h, t + 1, seen.at[t].set(h)), None
+
+    return scan(step, (xs[0], 0, jnp.zeros_like(xs)), length=len(xs))
+
+
+def with_key(impl, scan, u, xs):
+    def step(carry, x):
+        key, now = jax.random.split(carry[1])
+        return (cell(carry[0] * jax.random.bernoulli(now, 0.8, x.shape), u, x), key), carry[0]
+
+    (h, key), hs = scan(step, (xs[0], jax.random.key(0, impl=impl)), xs, reverse=True)
+    return h, hs, jax.random.key_data(key)
+
+
+def with_mean(scan, u, xs):
+    return scan(lambda h, x: (cell(h, u, x), jnp.mean(h * x) / (x > 0).sum()), xs[0], xs)
+
+
+def with_branch(scan, u, xs):
+    def step(carry, x):
+        h = lax.cond(carry[1] % 2 == 0, lambda: cell(carry[0], u, x), lambda: carry[0] + x)
+        return (h, carry[1] + 1), h
+
+    return scan(step, (xs[0], 0), xs)
+
+
+def with_spectrum(scan, u, xs):
+    return scan(lambda h, x: (cell(h, u, jnp.fft.fft(x).real), jnp.fft.fft(h).imag), xs[0], xs)
+
+
+def with_checkpoint(scan, u, xs):
+    return scan(jax.checkpoint(lambda h, x: (cell(h, u, x), h)), xs[0], xs)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        with_unchanged_weights, with_counter, with_mean, with_branch, with_spectrum,
+        with_checkpoint, *(functools.partial(with_key, impl) for impl in ("threefry2x32", "rbg")),
+    ],
+)  # fmt: skip
+def test_one_operation_costs_neither_the_native_loop_nor_its_threads(monkeypatch, loop):
+    def both(scan):
+        def total(*given):
+            results = loop(scan, *given)
+            return sum(jnp.sin(x).sum() for x in jax.tree.leaves(results)), results
+
+        return jax.grad(total, (0, 1), has_aux=True)
+
+    monkeypatch.setattr(plan, "_LARGE_CYCLES", 0)
+    given = normal(1, 8, 8) / 3, XS
+    with on_machine("rows", 2):
+        text = nj.describe(both(nj.scan), *given)
+        assert_close(jax.jit(both(nj.scan))(*given), jax.jit(both(lax.scan))(*given), 1e-4)
+    assert "portable," not in text
+    for direction in ("forward", "backward"):
+        assert re.search(f"{direction} loop: native, .* 2 threads that share the rows", text), text
+
+
+def test_a_carried_array_is_written_in_place():
+    with running_with(between_guards) as kernels:
+        jax.jit(jax.grad(lambda *x: with_counter(nj.scan, *x)[0][0].sum(), (0, 1)))(
+            XS[:2].reshape(8, 8), XS
+        )[0].block_until_ready()
+    assert len(kernels) == 2
+    assert all(a.points < XS.size for k in kernels for a in assigns(k.program.loop) if not a.how)
+
+
+def test_nj_describe_gives_each_loop_and_the_users_line_of_a_refusal():
+    def step(h, x):
+        h = jnp.tanh(h + x)
+        return jnp.sort(jnp.tile(h, 8))[:, :8], h
+
+    def function(xs):
+        _, ys = nj.scan(lambda h, x: (h / 2 + x, h), xs[0], xs)
+        _, zs = jax.jit(lambda ys: nj.scan(step, ys[0], ys, tuning=nj.Tuning(loop="native")))(ys)
+        return lax.scan(step, zs[0], zs[:3])
+
+    jnp.sort(jnp.tile(XS[0], 8))  # JAX now holds a trace of `sort` that names this line
+    lines = nj.describe(function, jax.ShapeDtypeStruct(XS.shape, XS.dtype)).splitlines()
+    first, sorts = function.__code__.co_firstlineno, step.__code__.co_firstlineno + 2
+    assert lines[0] == f"1. {__file__}:{first + 1}: 6 steps"
+    assert [line.split(",")[0] for line in lines[1:3]] == [
+        f"   {direction} loop: native" for direction in ("forward", "backward")
+    ]
+    assert lines[3] == f"2. {__file__}:{first + 2}: 6 steps"
+    assert lines[4].startswith("   forward loop: portable, as it has no sort of more than 32")
+    assert lines[4].endswith(f"({__file__}:{sorts})")
+    assert lines[-2:] == [
+        f"3. {__file__}:{first + 3}: 3 steps",
+        "   XLA's own loop, as it is a plain lax.scan",
+    ]
+    assert nj.describe(jnp.sin, XS) == "There is no loop."
+
+
+def test_the_portable_forward_loop_on_a_cpu_is_the_plain_one():
+    def products(scan):
+        def run(u, xs):
+            return scan(lambda h, x: (cell(h, u, x @ u), h), xs[0], xs)
+
+        text = jax.jit(run).lower(XS[:2].reshape(8, 8), XS).as_text()
+        return re.findall(r"dot_general.* : (.*)", text)
+
+    assert products(functools.partial(nj.scan, tuning=nj.Tuning(loop="portable"))) == products(
+        lax.scan
+    )
 
 
 def test_describe_covers_a_wired_cycle():

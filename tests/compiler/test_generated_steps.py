@@ -4,7 +4,7 @@ from hypothesis import Phase, given, settings
 from tests.compiler import generated_steps
 from tests.compiler.generated_steps import Case, assert_agrees, cases
 
-NATIVE = [*generated_steps.SMOOTH, *generated_steps.KINKED]
+NATIVE = list(generated_steps.NATIVE)
 OTHERS = [*generated_steps.NOT_NATIVE, *generated_steps.NOT_NATIVE_KINKED]
 
 

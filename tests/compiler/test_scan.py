@@ -75,9 +75,10 @@ def test_gradients_of_gradients_are_right():
 
 
 @pytest.mark.parametrize("name", ["plain", "joined", "shared operand"])
-def test_one_product_is_left_in_each_loop(name):
-    gradient = jax.grad(total(STEP_FUNCTIONS[name], Tuning(loop="portable")), argnums=(0, 1, 2))
-    lowered = jax.jit(gradient).lower(WEIGHTS, normal(0, BATCH, DIM), normal(1, STEPS, BATCH, DIM))
+def test_one_product_is_left_in_each_loop_on_a_gpu(name):
+    gradient = jax.grad(total(STEP_FUNCTIONS[name], Tuning()), argnums=(0, 1, 2))
+    traced = jax.jit(gradient).trace(WEIGHTS, normal(0, BATCH, DIM), normal(1, STEPS, BATCH, DIM))
+    lowered = traced.lower(lowering_platforms=("cuda",))
     products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
     on_one_step = [line for line in products if f"(tensor<{BATCH}x" in line]
     assert len(on_one_step) == 2  # one forward and one backward; no weight gradient

@@ -1,3 +1,6 @@
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +9,7 @@ from jax import lax
 from scipy import special
 
 import nerv_jax as nj
+from tests.support import normal
 
 EDGES = [
     0,
@@ -30,7 +34,7 @@ X = np.concatenate([SIZES, -SIZES, np.linspace(-10, 10, 2001)]).astype(np.float3
 EXACT = {
     lax.exp: np.exp, lax.expm1: np.expm1, lax.log: np.log, lax.log1p: np.log1p, lax.tanh: np.tanh,
     lax.logistic: special.expit, lax.erf: special.erf, lax.rsqrt: lambda x: x**-0.5,
-    lax.sin: np.sin,
+    lax.sin: np.sin, lax.cos: np.cos, lax.erf_inv: special.erfinv,
 }  # fmt: skip
 
 
@@ -38,18 +42,102 @@ def each_step(function, x, **choices):
     """`function(x)`, computed inside a loop."""
 
     def step(x, _):
-        return x, function(x)
+        return -x, function(x)
 
-    return jax.tree.map(lambda y: y[1], nj.scan(step, x, length=2, tuning=nj.Tuning(**choices))[1])
+    return jax.tree.map(lambda y: y[0], nj.scan(step, x, length=2, tuning=nj.Tuning(**choices))[1])
 
 
-def test_functions_are_right_to_a_few_units_in_the_last_place():
-    found = each_step(lambda x: [function(x) for function in (*EXACT, lax.erfc)], X, loop="native")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 4e-7), ("float64", 4e-15)])
+def test_functions_are_right_to_a_few_units_in_the_last_place(dtype, tolerance):
+    def functions(x):
+        return [*(function(x) for function in EXACT), lax.pow(abs(x), x[::-1] / 4), lax.erfc(x)]
+
+    with jax.enable_x64(dtype == "float64"):
+        *found, powers, tails = each_step(functions, X.astype(dtype), loop="native")
+    x = X.astype(float)
     with np.errstate(all="ignore"):
-        for got, exact in zip(found, EXACT.values(), strict=False):
-            np.testing.assert_allclose(got, exact(X.astype(float)), rtol=4e-7)
+        for got, (function, exact) in zip(found, EXACT.items(), strict=True):
+            np.testing.assert_allclose(got, exact(x), rtol=tolerance, err_msg=str(function))
+        wanted = (abs(x) ** (x[::-1] / 4)).astype(dtype)
+    np.testing.assert_allclose(powers, wanted, rtol=tolerance, atol=1e-37)
     # The rounding of x * x grows in exp(-x * x).
-    np.testing.assert_allclose(found[-1], special.erfc(X.astype(float)), rtol=6e-6, atol=1e-37)
+    np.testing.assert_allclose(tails, special.erfc(x), rtol=15 * tolerance, atol=1e-37)
+
+
+def test_sines_of_large_angles():
+    x = np.float32(np.geomspace(10, 1e30, 500))
+    found = each_step(lambda x: [jnp.sin(x), jnp.cos(-x)], x, loop="native")
+    np.testing.assert_allclose(found, [np.sin(x.astype(float)), np.cos(x.astype(float))], rtol=4e-7)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "uint16", "int64", "uint64"])
+def test_integers_wrap_divide_and_shift_as_in_the_reference(dtype):
+    limits = np.iinfo(dtype)
+    edges = [limits.min, limits.max, 0, 1, 2, 7, 31, 32, 64, *[-1, -7] * (limits.min < 0)]
+
+    def everything(n):
+        a, b = jnp.broadcast_arrays(n[:, None], n[None])
+        pairs = (lax.div, lax.rem, lax.mul, lax.sub, lax.max, lax.lt, lax.shift_left)
+        pairs += (lax.shift_right_logical, lax.shift_right_arithmetic, lax.bitwise_xor)
+        return [
+            *(function(a, b) for function in pairs), lax.sign(n), ~n, n**3, n.min(), n.argmax(),
+            n.astype("int16"), n.astype("f4"), (n.astype("f4") * 3).astype(dtype),
+            jnp.cumsum(n), jnp.sort(n), a @ b,
+        ]  # fmt: skip
+
+    with jax.enable_x64(limits.bits == 64):
+        n = np.array(edges, dtype)
+        expected = each_step(everything, n, reference=True)
+        for number, got in enumerate(each_step(everything, n, loop="native")):
+            np.testing.assert_array_equal(got, expected[number], str(number), strict=True)
+
+
+def test_random_numbers_are_jaxs_own():
+    def draws(data):
+        key, keys = (
+            jax.random.wrap_key_data(data),
+            jax.random.split(jax.random.key(data[0]), (2, 3)),
+        )
+        bits = [jax.random.bits(key, (3, 7), dtype) for dtype in ("uint8", "uint32", "uint64")]
+        many = jax.vmap(lambda own: jax.random.randint(own, (5,), -3, 99))(keys[1])
+        return [*bits, many, jax.random.key_data(jax.random.fold_in(keys[0, 2], data[1]))]
+
+    with jax.enable_x64():
+        data = np.uint32([123456789, 4000000000])
+        for got, wanted in zip(each_step(draws, data, loop="native"), draws(data), strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_small_matrices_are_factored_as_by_lapack(size):
+    def everything(a):
+        square = a @ a.mT + jnp.eye(size)
+        solve = functools.partial(lax.linalg.triangular_solve, square + a, a)
+        sides = itertools.product([False, True], repeat=3)
+        return [
+            *lax.linalg.lu(a), jnp.linalg.inv(square), jnp.linalg.det(a),
+            jnp.linalg.slogdet(0 * a)[1],
+            jnp.linalg.cholesky(square), jnp.linalg.cholesky(-square),
+            *(solve(left_side=a, lower=b, transpose_a=c) for a, b, c in sides),
+        ]  # fmt: skip
+
+    a = normal(0, 3, size, size)
+    expected = each_step(everything, a, reference=True)
+    for number, got in enumerate(each_step(everything, a, loop="native")):
+        np.testing.assert_allclose(got, expected[number], rtol=1e-4, atol=1e-5, err_msg=str(number))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_floats_are_rounded_after_each_operation(dtype):
+    def everything(x):
+        return [x * x[::-1] + x, jnp.tanh(x), x.astype("float32"), jnp.roll(x, 1), x.max(), x > 1]
+
+    x = np.concatenate([X[::97], EDGES[:4]]).astype(jnp.dtype(dtype))
+    x = x[abs(x) > 1e-2]
+    for got, wanted in zip(
+        each_step(everything, x, loop="native"), everything(jnp.asarray(x)), strict=True
+    ):
+        np.testing.assert_array_equal(got, wanted, strict=True)
 
 
 def everything(x):
@@ -58,19 +146,24 @@ def everything(x):
         *(function(x) for function in (*EXACT, lax.erfc, lax.sqrt, lax.sign, lax.abs, lax.floor)),
         *(function(x, y) for function in (lax.max, lax.min, lax.div, lax.pow, lax.rem, lax.atan2)),
         lax.ceil(x), lax.round(x), jnp.round(x), jnp.isfinite(x), jnp.isnan(x), x**3, x**-2, x**0,
-        lax.clamp(-1.0, x, 2.0), lax.reduce_precision(x * 1.01, 8, 7),
+        lax.clamp(-1.0, x, 2.0), lax.reduce_precision((x * 1.01).astype("f4"), 8, 7),
         x.astype(int), x.astype(bool),
         x.max(), x[:13].min(), x[:6].sum(), (x > 0).any(), (x != 0).all(), (x <= y) ^ ~(x >= 1),
         abs(n) * 3 - n**2, jnp.sign(n).sum(), n.max(), (n & 3 | 8).astype(float),
         (x > y).astype(float),
         lax.select_n(n & 1, x, y), jnp.tile(x[:3], 2), lax.pad(x, 7.0, [(-2, 1, 1)]), x[1::3],
+        lax.pow(*jnp.broadcast_arrays(x[:, None], x)), x.argmax(), x[:9].argmin(), jnp.sort(x),
+        jnp.signbit(x[:-1]), lax.cummax(x),
     ]  # fmt: skip
 
 
-def test_infinities_nan_and_zeros_behave_as_in_the_reference():
-    x = np.array(EDGES, np.float32)
-    expected = each_step(everything, x, reference=True)
-    for number, got in enumerate(each_step(everything, x, loop="native")):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_infinities_nan_and_zeros_behave_as_in_the_reference(dtype):
+    x = np.array(EDGES, dtype)
+    with jax.enable_x64(dtype == "float64"):
+        expected = each_step(everything, x, reference=True)
+        found = each_step(everything, x, loop="native")
+    for number, got in enumerate(found):
         assert got.dtype == expected[number].dtype
         np.testing.assert_allclose(got, expected[number], rtol=2e-6, err_msg=str(number))
 

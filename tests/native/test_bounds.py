@@ -1,155 +1,131 @@
 """Generated code on other machines' vectors and cores, with a guard page at each buffer's edge."""
 
-import ctypes
-import mmap
-import threading
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import nerv_jax as nj
-from nerv_jax.native import division, runtime
-from nerv_jax.native.costs import Machine
+from nerv_jax.native import machine
+from nerv_jax.native.kernel import Kernel
+from nerv_jax.native.passes.bounds import check_bounds
+from nerv_jax.native.program import Program
+from nerv_jax.native.target import AARCH64
+from nerv_jax.native.tensors import Builder, contents
+from nerv_jax.native.terms import FLOAT32, Array, Home
 from tests.compiler.generated_steps import Case, assert_agrees
+from tests.native.harness import between_guards, on_machine, running_with
+from tests.support import assert_close, normal
 
-PAGE = mmap.PAGESIZE
 CELL = [("gates", 1, 2), ("joined", 1, 3), ("heads", 1, 1), ("norm", 1, 4), ("where", 1, 2)]
+WIDER = [("memory", 1, 2), ("matrix state", 1, 3), ("convolution", 1, 2), ("filling lookup", 1, 3)]
+NARROW_VECTORS = {"has_bfloat16_products": False, "vector_bytes": 32, "registers": 16}
 
 
-def guarded(array, at_end):
-    """A copy whose first or last byte touches a page that may be neither read nor written."""
-    inner = -(-array.nbytes // PAGE) * PAGE
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
-    for offset in (0, PAGE + inner):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), PAGE, 0)
-    start = PAGE + (inner - array.nbytes) * at_end
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-def call_as_xla_does(name, arguments, results, helpers_come):
-    """Helpers run in threads at once or, as in a busy pool, only when the call is over."""
-    helpers = []
-
-    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64))
-    def schedule(request):
-        task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(request[3])
-        helpers.append(threading.Thread(target=task, args=[request[4]]))
-        if helpers_come:
-            helpers[-1].start()
-
-    alive = []
-
-    def words(values):
-        alive.append(np.array(values, np.int64))
-        return alive[-1].ctypes.data
-
-    def table(arrays):
-        return words([words([0, 0, 0, array.ctypes.data]) for array in arrays])
-
-    api = words([0] * 17 + [ctypes.cast(schedule, ctypes.c_void_p).value])
-    frame = words([0, 0, api, *[0] * 6, table(arguments), *[0] * 4, table(results)])
-    assert runtime.handler(name)(frame) is None
-    for helper in helpers:
-        if not helpers_come:
-            helper.start()
-        helper.join()
-
-
-@pytest.fixture
-def guards(monkeypatch):
-    """Runs each native loop twice on guarded buffers that start as NaN; counts the loops."""
-    calls = []
-
-    def ffi_call(name, kinds):
-        def run(*arrays):
-            outcomes = []
-            for at_end in (False, True):
-                given = [guarded(np.asarray(array), at_end) for array in arrays]
-                junk = (
-                    np.full(k.size * k.dtype.itemsize, 255, np.uint8).view(k.dtype) for k in kinds
-                )
-                results = [
-                    guarded(x.reshape(k.shape), at_end) for x, k in zip(junk, kinds, strict=True)
-                ]
-                call_as_xla_does(name, given, results, helpers_come=at_end)
-                outcomes.append([result.tobytes() for result in results[:-1]])
-                assert [x.tobytes() for x in given] == [np.asarray(x).tobytes() for x in arrays]
-            assert outcomes[0] == outcomes[1], "the result depends on which thread did the work"
-            calls.append(name)
-            return list(map(np.array, results))
-
-        return lambda *arrays: jax.pure_callback(run, kinds, *arrays)
-
-    monkeypatch.setattr(jax.ffi, "ffi_call", ffi_call)
-    jax.clear_caches()
-    return calls
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
-    ("machine", "sharing", "width", "batch", "steps"),
+    ("way", "threads", "vector_bytes", "case"),
     [
-        (Machine(8, 16, 1), "rows", 7, 1, 2),
-        (Machine(8, 16, 3), "rows", 17, 13, 5),
-        (Machine(16, 32, 2), "columns", 33, 7, 5),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                (Machine(8, 16, 2), "rows", 1, 67, 3),
-                (Machine(8, 16, 3), "columns", 48, 1, 19),
-                (Machine(8, 16, 2), "blocks", 15, 2, 11),
-                (Machine(8, 16, 5), "columns", 8, 259, 2),
-                (Machine(16, 32, 2), "rows", 63, 25, 3),
-                (Machine(16, 32, 4), "columns", 129, 6, 4),
-                (Machine(4, 32, 2), "rows", 20, 5, 9),
-            ]
-        ),
+        ("rows", 3, 32, Case(CELL, 5, 13, 17)),
+        ("columns", 2, 64, Case(CELL, 5, 7, 33)),
+        slow("rows", 1, 32, Case(CELL, 2, 1, 7)),
+        slow("rows", 2, 32, Case(CELL, 3, 67, 1)),
+        slow("columns", 3, 32, Case(CELL, 19, 1, 48)),
+        slow("blocks", 2, 32, Case(CELL, 11, 2, 15)),
+        slow("columns", 5, 32, Case(CELL, 2, 259, 8)),
+        slow("rows", 2, 64, Case(CELL, 3, 25, 63)),
+        slow("columns", 4, 64, Case(CELL, 4, 6, 129)),
+        slow("rows", 2, 16, Case(CELL, 9, 5, 20, dtype="float64")),
+        slow("rows", 2, 32, Case(WIDER, 5, 5, 18)),
+        slow("columns", 3, 64, Case(WIDER, 4, 7, 36)),
     ],
 )
-def test_it_is_right_and_stays_inside_its_buffers(
-    guards, monkeypatch, machine, sharing, width, batch, steps
-):
-    monkeypatch.setattr(runtime, "this_machine", lambda: machine)
-    ways = {
-        "rows": (machine.cores, 1, False),
-        "columns": (1, machine.cores, True),
-        "blocks": (1, machine.cores, False),
-    }
-    monkeypatch.setattr(division, "_threads", lambda *_: ways[sharing])
-    # Small limits bring the ways of large kernels down to sizes that a test can afford.
-    limits = {
-        "_PRIVATE_BLOCK_ROWS": 12,
-        "_SHARED_BLOCK_ROWS": 16,
-        "_PANEL_BYTES": 1000,
-        "_PIECE_BYTES": 0,
-        "_PIECE_PANELS": 1,
-        "_WIDE_PANEL_BYTES": 3000,
-        "_TILES_A_COPY": 1,
-        "CACHED_BYTES": 10_000,
-    }
-    for name, limit in limits.items():
-        monkeypatch.setattr(division, name, limit)
-    assert_agrees(Case(CELL, steps, batch, width, reverse=bool(steps % 2), flags=0), "native")
-    assert len(set(guards)) == 3  # values alone, forward and backward
+def test_it_is_right_and_stays_inside_its_buffers(way, threads, vector_bytes, case):
+    vectors = NARROW_VECTORS | {"vector_bytes": vector_bytes}
+    with on_machine(way, threads, **vectors), running_with(between_guards, True) as kernels:
+        assert_agrees(case._replace(reverse=bool(case.steps % 2), flags=0), "native")
+    assert len(set(kernels)) == 3  # values alone, forward and backward
+    assert {kernel.division.threads for kernel in kernels} == {threads}
 
 
-def test_lengths_and_directions_share_their_code(guards):
+@pytest.mark.parametrize(("way", "batch"), [("rows", 5), slow("columns", 3)])
+def test_products_in_bfloat16_with_this_processors_instructions(way, batch):
+    case = Case([("gates", 1, 2), ("transposed", 1, 3)], 19, batch, 258, precision="bfloat16")
+    with on_machine(way, 2), running_with(between_guards) as kernels:
+        assert_agrees(case, "native")
+    tiles = [tiling.tile for kernel in kernels for tiling in kernel.tilings.values()]
+    kinds = {tile.copies for tile in tiles if tile.pairs}
+    assert kinds == ({False, True} if kernels[0].target.has_bfloat16_products else set())
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", slow("int8"), slow("int64"), slow("uint64")])
+def test_no_index_leads_outside_an_array(dtype):
+    limits = np.iinfo(dtype)
+    wild = [
+        limits.min,
+        limits.max,
+        limits.max // 4 + 1,
+        0,
+        1,
+        4,
+        5,
+        6,
+        *[-1, -6] * (limits.min < 0),
+    ]
+    ids = np.stack([np.roll(np.array(wild, dtype), n) for n in range(3)], 1)
+
+    def run(scan, table):
+        def step(state, at):
+            moved = at + (state[0, 0] > 1e9).astype(dtype)  # or the lookups would leave the loop
+            reads = [table.at[moved].get(mode=mode) for mode in ("clip", "fill")]
+            reads = jnp.nan_to_num(sum(reads), nan=7) + lax.dynamic_slice_in_dim(table, moved[0], 3)
+            state = state.at[moved].add(jnp.tanh(reads), mode="drop")
+            state = state.at[moved[1]].set(reads[0], mode="clip")
+            state = lax.dynamic_update_slice_in_dim(state / 2, reads[:2], moved[2], 0)
+            return state, reads
+
+        return scan(step, table, ids)
+
+    def both(scan):
+        def total(table):
+            return sum(jnp.sin(x).sum() for x in run(scan, table))
+
+        return jax.jit(lambda table: (run(scan, table), jax.grad(total)(table)))(normal(0, 5, 19))
+
+    with jax.enable_x64(limits.bits == 64), running_with(between_guards) as kernels:
+        found = both(lambda *given: nj.scan(*given, tuning=nj.Tuning(loop="native")))
+        assert_close(found, both(lax.scan))
+    assert len(set(kernels)) == 3
+
+
+def test_a_program_that_would_leave_an_array_is_not_compiled():
+    given, result = Array(FLOAT32, (4,), Home.CONSTANT), Array(FLOAT32, (4,), Home.OUTPUT)
+    builder = Builder()
+    builder.assign(result, builder.view(contents(given), (4,), lambda i: (i[0] + 1,)))
+    with pytest.raises(IndexError, match=r"4 values by 1\.\.4"):
+        check_bounds(Kernel(Program([given], [result], 2, [], builder.items, []), AARCH64))
+
+
+def test_lengths_and_directions_share_their_code():
     # With 32 rows a block has at most three steps, so these give short, uneven and full blocks.
-    for steps, reverse in [(4, False), (5, True), (9, False)]:
-        assert_agrees(Case(CELL[:1], steps, 32, 3, reverse=reverse, flags=0), "native")
-    assert len(set(guards)) == 3
+    with running_with(between_guards) as kernels:
+        for steps, reverse in [(4, False), (5, True), (9, False)]:
+            assert_agrees(Case(CELL[:1], steps, 32, 3, reverse=reverse, flags=0), "native")
+    assert len(set(map(machine.loaded, kernels))) == 3
 
 
 def test_steps_that_differ_only_in_a_number_do_not_share_code():
     def check(decay):
         def step(state, x):
-            return (jax.numpy.tanh(decay * state + x),) * 2
+            return (jnp.tanh(decay * state + x),) * 2
 
         start, xs = np.zeros((2, 3), np.float32), np.ones((4, 2, 3), np.float32)
         found = nj.scan(step, start, xs, tuning=nj.Tuning(loop="native"))[1]
-        np.testing.assert_allclose(found, jax.lax.scan(step, start, xs)[1], rtol=1e-5)
+        np.testing.assert_allclose(found, lax.scan(step, start, xs)[1], rtol=1e-5)
 
     check(0.5)
     check(0.25)

@@ -1,0 +1,135 @@
+"""Divides a loop between XLA and a native kernel, and calls that kernel on JAX arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nerv_jax.compiler import xla
+from nerv_jax.compiler.opening import flattened
+from nerv_jax.compiler.placement import Placement, place
+from nerv_jax.compiler.rules.table import Refusal, refusal
+from nerv_jax.compiler.separation import Separation, apart_from_rows, separated
+from nerv_jax.compiler.step import Operation, Step, paired
+from nerv_jax.compiler.translation import Part, results_of, translated
+from nerv_jax.native import calls, machine
+from nerv_jax.native.kernel import Kernel
+from nerv_jax.native.passes import planned, sharing
+from nerv_jax.native.program import Unsupported
+from nerv_jax.native.target import Target
+
+_LARGE_CYCLES = 300_000  # of a loop for which it pays to look twice for its rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    """XLA does what `placement` has taken out of the loop, and `kernel` the rest.
+
+    Attributes:
+        sources: what each of the kernel's arguments is.
+        ahead: a loop of keys or counters, which runs first.
+    """
+
+    placement: Placement
+    sources: list[Part]
+    kernel: Kernel
+    ahead: Separation | None = None
+
+    def run(self, arrays: Sequence[Any], reverse: bool) -> list[Any]:
+        """The results of the whole loop."""
+        run = functools.partial(self.placement.run, functools.partial(self._call, reverse))
+        return (
+            self.ahead.run(run, self.placement.steps, reverse, arrays)
+            if self.ahead
+            else run(arrays)
+        )
+
+    def summary(self) -> str:
+        division, threads = self.kernel.division, self.kernel.division.threads
+        sharing = "rows" if division.teams > 1 else "columns"
+        shared = f"{threads} threads that share the {sharing}" if threads > 1 else "one thread"
+        ahead = ", after a portable loop for its keys and counters" if self.ahead else ""
+        return f"with vectors of {self.kernel.target.vector_bytes} bytes on {shared}{ahead}"
+
+    def arguments(self, known: dict[Any, Any], sources: Sequence[Part]) -> list[Any]:
+        return [part.of(known.get(part.value, part.value.literal)) for part in sources]
+
+    def call(
+        self, operands: Sequence[Any], course: xla.Slot, slots: Sequence[xla.Slot | None]
+    ) -> list[Any]:
+        """The loop's results. `slots` has the packed weights, if given, and the arguments."""
+        kernel, results = self.kernel, self.kernel.program.results
+        kinds = [(kernel.shape_of(array, self.placement.steps), array.dtype) for array in results]
+        rooms = [kernel.scratch_bytes] + [kernel.packed_bytes] * (not kernel.keeps_weights)
+        kinds += [((size,), np.dtype(np.uint8)) for size in rooms]
+        made = [xla.Slot(True, number) for number in range(len(kinds))]
+        every = (*made[len(results) :], *slots, *made[: len(results)])
+        name = xla.registered(self.entry, kernel.target, course, every)
+        found = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(*kind) for kind in kinds])(*operands)
+        arrays = [
+            functools.reduce(jnp.add, x) if kernel.is_for_each_team(array) else x
+            for array, x in zip(results, found, strict=False)
+        ]
+        return results_of(self.placement.loop, arrays)
+
+    @functools.cached_property
+    def entry(self) -> machine.Entry:
+        return machine.loaded(self.kernel)
+
+    def _call(self, reverse: bool, step: Step, arrays: Sequence[Any]) -> list[Any]:
+        given = self.arguments(paired(step.arguments, arrays), self.sources)
+        course = np.array([self.placement.steps, calls.PACK | calls.REVERSE * reverse], np.int32)
+        *slots, last = (xla.Slot(False, number) for number in range(len(given) + 1))
+        return self.call([*given, course], last, slots)
+
+
+def plan(step: Step, steps: int, target: Target, keeps_weights: bool = False) -> Plan:
+    """Raises `Unsupported` if the step cannot run natively."""
+    step = flattened(step)
+    try:
+        return _with_rows(step, steps, target, keeps_weights)
+    except Unsupported as reason:
+        refused = _refused(step) | ({reason.operation} if isinstance(reason, Refusal) else set())
+        apart = None if keeps_weights else separated(step, refused)
+        if apart is None:
+            raise
+    return dataclasses.replace(plan(apart.rest, steps, target), ahead=apart)
+
+
+def _with_rows(step: Step, steps: int, target: Target, keeps_weights: bool) -> Plan:
+    """What mixes the rows would keep threads from sharing them, so it leaves the loop if it can."""
+    found = _planned(step, steps, target, keeps_weights, ())
+    kernel = found.kernel
+    if kernel.program.rows > 1 or steps * sharing.step_cycles(kernel) < _LARGE_CYCLES or steps == 1:
+        return found
+    step, mixing = apart_from_rows(step)
+    try:
+        other = _planned(step, steps, target, keeps_weights, mixing) if mixing else found
+    except Unsupported:
+        return found
+    return other if other.kernel.program.rows > 1 else found
+
+
+def _planned(
+    step: Step, steps: int, target: Target, keeps_weights: bool, leaving: Collection[Operation]
+) -> Plan:
+    leaving = {*leaving, *_refused(step)}
+    while True:
+        placement = place(step, steps, leaving.__contains__)
+        try:
+            program, sources = translated(placement.loop, steps)
+        except Refusal as refused:
+            if refused.operation in leaving:
+                raise
+            leaving.add(refused.operation)
+        else:
+            return Plan(placement, sources, planned(program, target, keeps_weights))
+
+
+def _refused(step: Step) -> set[Operation]:
+    return set(filter(refusal, step.operations))

@@ -1,0 +1,114 @@
+"""Lets XLA call a kernel, through its foreign function interface, and lend it its threads."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from nerv_jax.native import calls, machine
+from nerv_jax.native.emit.code import POINTER, Code, Module, Value
+from nerv_jax.native.target import Target
+from nerv_jax.native.terms import INT32, INT64
+
+# Byte offsets in the structures of XLA's c_api.h, which only grow at their ends.
+OFFSETS = {
+    "CallFrame.extension_start": 8,
+    "CallFrame.api": 16,
+    "CallFrame.ctx": 24,
+    "CallFrame.args.args": 72,
+    "CallFrame.rets.rets": 112,
+    "Extension_Base.type": 8,
+    "Metadata_Extension.metadata": 24,
+    "Metadata.api_version": 8,
+    "Metadata.traits": 32,
+    "Buffer.data": 24,
+    "Api.XLA_FFI_Error_Destroy": 64,
+    "Api.XLA_FFI_ThreadPool_Schedule": 136,
+}
+API_VERSION, METADATA_EXTENSION = (0, 3), 1
+_HANDLER = "nerv_loop"
+
+
+class Slot(NamedTuple):
+    """Where one of a kernel's arrays lies: so many bytes into an operand of XLA's, or a result."""
+
+    is_result: bool
+    number: int
+    offset: int = 0
+
+
+@functools.cache
+def registered(
+    entry: machine.Entry, target: Target, course: Slot, slots: tuple[Slot | None, ...]
+) -> str:
+    """The name by which XLA calls the kernel. It is a digest, so caches of programs stay true.
+
+    `course` holds the steps and the flags as int32, so that one kernel serves any length and both
+    directions. The `slots` are those of the scratch, the packed weights and the other arrays.
+    """
+    code = Code(Module(), _HANDLER, [POINTER], (POINTER, 1), is_exported=True)
+    (frame,) = code.parameters
+    _answer_version_query(code, frame)
+
+    def data(slot: Slot | None) -> Value:
+        if slot is None:
+            return code.constant(0, POINTER)
+        table = _field(frame, "CallFrame.rets.rets" if slot.is_result else "CallFrame.args.args")
+        buffer = code.load(code.at(table, 8 * slot.number), POINTER)
+        return code.at(_field(buffer, "Buffer.data"), slot.offset)
+
+    numbers = (code.cast(code.load(code.at(data(course), 4 * n), INT32), INT64) for n in range(2))
+    words = [*numbers, _starter(code.module).address, frame, *map(data, slots)]
+    assert len(words) - len(slots) == calls.SCRATCH
+    code.call(entry.name, None, _structure(code, words))
+    code.leave(code.constant(0, POINTER))
+    handler = machine.load(str(code.module), _HANDLER, target)
+    function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler.address)
+    jax.ffi.register_ffi_target(handler.name, jax.ffi.pycapsule(function), platform="cpu")
+    return handler.name
+
+
+def _starter(module: Module) -> Code:
+    """The kernel's `start`, whose pool is XLA's call frame."""
+    code = Code(module, "start", [POINTER] * 3, (INT32, 1))
+    frame, task, data = code.parameters
+    api = _field(frame, "CallFrame.api")
+    request = _request(code, _field(frame, "CallFrame.ctx"), task, data)
+    error = code.call(_field(api, "Api.XLA_FFI_ThreadPool_Schedule"), (POINTER, 1), request)
+    with code.when(code.compare(error, "ne", 0)):  # XLA has no pool
+        code.call(_field(api, "Api.XLA_FFI_Error_Destroy"), None, _request(code, error))
+        code.leave(code.constant(0, INT32))
+    code.leave(code.constant(1, INT32))
+    return code
+
+
+def _answer_version_query(code: Code, frame: Value) -> None:
+    extension = _field(frame, "CallFrame.extension_start")
+    with code.when(code.compare(extension, "ne", 0)):
+        kind = code.load(code.at(extension, OFFSETS["Extension_Base.type"]), INT32)
+        with code.when(code.compare(kind, "eq", METADATA_EXTENSION)):
+            metadata = _field(extension, "Metadata_Extension.metadata")
+            version = code.at(metadata, OFFSETS["Metadata.api_version"])
+            fields = [code.value(24), code.value(0), *(code.value(n, INT32) for n in API_VERSION)]
+            for offset, value in zip((0, 8, 16, 20), fields, strict=True):
+                code.store(code.at(version, offset), value)
+            code.store(code.at(metadata, OFFSETS["Metadata.traits"]), code.value(0, INT32))
+            code.leave(code.constant(0, POINTER))
+
+
+def _field(structure: Value, name: str) -> Value:
+    return structure.code.load(structure.code.at(structure, OFFSETS[name]), POINTER)
+
+
+def _request(code: Code, *fields: Value) -> Value:
+    """Each of XLA's functions takes a structure: its size, no extension, and then its fields."""
+    return _structure(code, [code.value(8 * (2 + len(fields))), code.value(0), *fields])
+
+
+def _structure(code: Code, words: Sequence[Value]) -> Value:
+    start = code.room(8 * len(words))
+    for number, word in enumerate(words):
+        code.store(code.at(start, 8 * number), word)
+    return start

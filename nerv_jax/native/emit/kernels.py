@@ -1,0 +1,266 @@
+"""Writes a kernel as a module: its loops over groups of rows, blocks and steps."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nerv_jax.native import calls
+from nerv_jax.native.emit import matrices, nests, system
+from nerv_jax.native.emit.code import POINTER, Code, Count, Module, Value, share
+from nerv_jax.native.emit.packing import emit_packing
+from nerv_jax.native.emit.threads import Team, emit_entry
+from nerv_jax.native.kernel import Kernel
+from nerv_jax.native.passes.sharing import Phase, phases
+from nerv_jax.native.program import Assign, Item, Nest, Product, While, assigns, products
+from nerv_jax.native.target import LINE
+from nerv_jax.native.tensors import domain
+from nerv_jax.native.terms import BOOL, INT64, Array, Axis, Home, number
+
+ENTRY = "nerv_entry"
+
+
+def module_of(kernel: Kernel) -> str:
+    """The text, which exports the function `ENTRY` that `calls` describes."""
+    program, entry = kernel.program, Code(Module(), ENTRY, [POINTER], is_exported=True)
+    (call,) = entry.parameters
+    steps = entry.load(entry.at(call, 8 * calls.STEPS), INT64)
+    first = calls.ARRAYS + len(program.arguments)
+    sizes: dict[int, Count] = {calls.SCRATCH: kernel.scratch_bytes}
+    for word, array in enumerate(program.results, first):
+        size = math.prod(kernel.shape_of(array, 1)) * array.dtype.itemsize
+        sizes[word] = steps * size if array.home == Home.OUTPUT else size
+    if not kernel.keeps_weights:
+        sizes[calls.PACKED] = kernel.packed_bytes
+        ranges = [(entry.load(entry.at(call, 8 * n), POINTER), size) for n, size in sizes.items()]
+        system.ask_for_huge_pages(entry, kernel.target, ranges)
+    emit_entry(
+        entry,
+        kernel.target,
+        kernel.division.threads,
+        first + len(program.results),
+        lambda code, team: _Generator(code, team, kernel).emit(),
+    )
+    return str(entry.module)
+
+
+def _aligned(start: Value) -> Value:
+    return start.code.at(start, -start.code.cast(start, INT64) & (LINE - 1))
+
+
+class _Place(NamedTuple):
+    """Where the loops are: the team, its group's first row and rows, and its block's steps."""
+
+    team: Count
+    is_first_group: Value
+    first_row: Count
+    rows: Count
+    first_step: Count = 0
+    steps: Count = 1
+    step: Count | None = 0  # within the block; None for work on the whole block
+
+
+class _Generator:
+    def __init__(self, code: Code, team: Team, kernel: Kernel) -> None:
+        self._code, self._team, self._kernel = code, team, kernel
+        self._program, self._division = program, _ = kernel.program, kernel.division
+        given = enumerate((*program.arguments, *program.results), calls.ARRAYS)
+        self._starts = {array: team.word(word, POINTER) for word, array in given}
+        self._starts |= {
+            array: code.room(layout.size * array.dtype.itemsize)
+            for array, layout in kernel.layouts.items()
+            if array not in kernel.offsets
+        }
+        self._length, flags = team.word(calls.STEPS), team.word(calls.FLAGS)
+        self._packs, is_reversed = (
+            code.compare(flags & flag, "ne", 0) for flag in (calls.PACK, calls.REVERSE)
+        )
+        self._first_frame = code.select(is_reversed, self._length - 1, 0)
+        self._stride = code.select(is_reversed, -1, 1)
+        self._scratch = _aligned(team.word(calls.SCRATCH, POINTER))
+        packed = team.word(calls.PACKED, POINTER)
+        self._packed = packed if kernel.keeps_weights else _aligned(packed)  # which may be moved
+        # A total that one product makes whole needs no zeros to start from.
+        writers = Counter(assign.array for assign in assigns(program.items))
+        self._opened = {
+            p.assign.array
+            for p in products(program.after)
+            if p.is_total and writers[p.assign.array] == 1
+            if math.prod(a.size for a in p.assign.place.axes) == math.prod(p.assign.array.shape)
+        }
+
+    def emit(self) -> None:
+        code, kernel, division = self._code, self._kernel, self._division
+        self._prepare()
+        with (
+            code.when(self._length > 0),
+            self._team.phase() if division.teams > 1 else contextlib.nullcontext(0) as team,
+        ):
+            first, last = share(kernel.groups, team, division.teams)
+            with code.loop(first, last) as group:
+                row = group * division.group_rows
+                rows: Count = division.group_rows
+                if self._program.rows % division.group_rows:
+                    rows = code.minimum(rows, self._program.rows - row)
+                self._group(_Place(team, code.compare(group, "eq", first), row, rows))
+
+    def _prepare(self) -> None:
+        code, kernel, parts = self._code, self._kernel, self._division.threads
+        totals = [
+            a for a in self._program.results if a.home == Home.TOTAL and a not in self._opened
+        ]
+        if not (kernel.packings or totals):
+            return
+        with (
+            code.when(bool(totals) or self._packs),
+            self._team.phase() as part,
+        ):
+            for total in totals:
+                size = math.prod(kernel.shape_of(total, 1)) * total.dtype.itemsize
+                start, stop = share(size, part, parts)
+                with code.when(self._length > 0):
+                    code.clear(code.at(self._starts[total], start), stop - start)
+            with code.when(self._packs):
+                for packing in kernel.packings:
+                    target = code.at(self._packed, kernel.offsets[packing])
+                    weight = self._starts[packing.weight]
+                    emit_packing(code, packing, weight, target, part, parts)
+
+    def _group(self, place: _Place) -> None:
+        code, program = self._code, self._program
+        self._stage(program.start, place, True)
+        if program.before or program.after:
+            blocks = (self._length + (self._division.block_steps - 1)) // self._division.block_steps
+            with code.loop(0, blocks) as number:
+                first, end = (self._length * (number + n) // blocks for n in (0, 1))
+                block = place._replace(first_step=first, steps=end - first, step=None)
+                self._stage(program.before, block, True)
+                self._steps(block)
+                self._stage(program.after, block, True)
+        else:
+            self._steps(place._replace(steps=self._length, step=None))
+        self._stage(program.finish, place, True)
+
+    def _steps(self, block: _Place) -> None:
+        code, division, loop = self._code, self._division, self._program.loop
+        if not loop:
+            return
+        own = phases(self._kernel, loop, division.members, division.group_rows)
+        first = own[0].items[0]
+        if len(own) == 1 and isinstance(first, Nest) and own[0].axes[0] in (None, first.row):
+            self._phase(own[0], block, True)  # the members never need to meet
+        elif division.shares_steps:
+            with code.loop(0, block.steps) as step:
+                self._stage(loop, block._replace(step=step), True)
+        else:
+            with self._parts(True, False), code.loop(0, block.steps) as step:
+                self._stage(loop, block._replace(step=step), False)
+
+    @contextlib.contextmanager
+    def _parts(self, meets: bool, is_cut: bool, pieces: int = 1) -> Iterator[tuple[Count, int]]:
+        """A part and the number of parts. What is not cut is done by whoever takes the first."""
+        if not meets or self._division.members == 1:
+            yield 0, 1
+            return
+        with (
+            self._team.phase(pieces) as part,
+            self._code.when(is_cut or self._code.compare(part, "eq", 0)),
+        ):
+            yield (part, self._division.members * pieces) if is_cut else (0, 1)
+
+    def _stage(self, items: Sequence[Item], place: _Place, meets: bool) -> None:
+        members = self._division.members if meets else 1
+        for phase in phases(self._kernel, items, members, self._division.group_rows):
+            self._phase(phase, place, meets)
+
+    def _phase(self, phase: Phase, place: _Place, meets: bool) -> None:
+        code, tilings = self._code, self._kernel.tilings
+        if isinstance(phase.items[0], Product):
+            own = products(phase.items)
+            self._clear_spare_rows(own, place, meets)
+            for pieces in dict.fromkeys(tilings[product].pieces for product in own):
+                with self._parts(meets, True, pieces) as (part, parts):
+                    for product in (p for p in own if tilings[p].pieces == pieces):
+                        self._product(product, place, part, parts)
+            return
+        with self._parts(meets, phase.is_shared) as (part, parts), self._each_step(place) as now:
+            for item, axis in zip(*phase, strict=True):
+                if isinstance(item, While):
+                    with code.repeat() as go_on_if:
+                        go_on_if(nests.load(code, self._start(now, item.flag), BOOL, 1))
+                        self._stage(item.body, now, False)
+                    continue
+                assert isinstance(item, Nest)
+                ranges: dict[Axis, tuple[Count, Count]] = {}
+                if item.row:
+                    ranges[item.row] = 0, place.rows
+                if axis and parts > 1:
+                    ranges[axis] = share(ranges.get(axis, (0, axis.size))[1], part, parts)
+                self._nest(item, now, ranges)
+
+    @contextlib.contextmanager
+    def _each_step(self, place: _Place) -> Iterator[_Place]:
+        if place.step is not None:
+            yield place
+            return
+        with self._code.loop(0, place.steps) as step:
+            yield place._replace(step=step)
+
+    def _nest(self, nest: Nest, place: _Place, ranges: dict[Axis, tuple[Count, Count]]) -> None:
+        around = nests.Surroundings(functools.partial(self._start, place), place.first_row, ranges)
+        nests.emit_nest(self._code, self._kernel, nest, around)
+
+    def _clear_spare_rows(self, own: list[Product], place: _Place, meets: bool) -> None:
+        """A short group leaves rows unwritten, and they must add nothing to a total."""
+        summing = (product for product in own if product.assign.row in product.depth)
+        factors = dict.fromkeys(x.array for p in summing for x in (p.left, p.right))
+        if not factors or not self._program.rows % self._division.group_rows:
+            return
+        with self._parts(meets, False), self._each_step(place) as now:
+            for array in factors:
+                axes, indices = domain(array.shape)
+                row = indices[self._program.row_axes[array]].axis
+                assert row
+                zeros = Assign(array, indices, number(0, array.dtype), axes, row=row)
+                nest = Nest((zeros,), axes, None if axes[-1] == row else axes[-1])
+                self._nest(nest, now, {row: (place.rows, self._division.group_rows)})
+
+    def _product(self, product: Product, place: _Place, part: Count, parts: int) -> None:
+        code, kernel, tiling = self._code, self._kernel, self._kernel.tilings[product]
+        dtype = product.right.dtype
+        row = next((run for run in tiling.heads if run.is_row), None)
+        starts = []
+        for side, own in enumerate((product.left, product.right, product.assign.place), 1):
+            start, offset = self._start(place, own.array), kernel.flat(own).offset
+            if side == 2 and tiling.packing:
+                start, offset = code.at(self._packed, kernel.offsets[tiling.packing]), 0
+            rows = place.first_row * row[side] if row and not own.array.is_own else 0
+            starts.append(code.at(start, dtype.itemsize * (rows + offset)))
+        adds = code.constant(product.assign.adds, BOOL)
+        if product.assign.array in self._opened:
+            adds = code.compare(place.first_step, "gt", 0)
+            adds = adds if row else adds | ~place.is_first_group
+        room = code.at(self._scratch, self._team.thread * kernel.room_bytes)
+        is_exact = product.has_weight and not tiling.packing
+        left, right, result = starts
+        given = matrices.Operands(
+            left, right, result, place.steps, place.rows, adds, room, is_exact
+        )
+        lanes = kernel.target.lanes(dtype)
+        matrices.emit_product(code, tiling, product.width.size, dtype, lanes, given, part, parts)
+
+    def _start(self, place: _Place, array: Array) -> Value:
+        """Where the array begins at this step, or at the first step of the block."""
+        code, kernel, step = self._code, self._kernel, place.step or 0
+        layout = kernel.layout_of(array)
+        size = layout.size * array.dtype.itemsize
+        if array in kernel.offsets:
+            teams = self._division.threads * kernel.room_bytes + place.team * kernel.team_bytes
+            start = code.at(code.at(self._scratch, teams), kernel.offsets[array])
+            return code.at(start, step * size) if layout.lasts_block else start
+        if array.home in (Home.FRAME, Home.OUTPUT):
+            frame = self._first_frame + self._stride * (place.first_step + step)
+            return code.at(self._starts[array], frame * size)
+        return code.at(self._starts[array], place.team * size * kernel.is_for_each_team(array))

@@ -1,0 +1,108 @@
+"""Emits the copies of a product's factors into panels, in which tiles read them in order."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from nerv_jax.native.emit import arithmetic
+from nerv_jax.native.emit.code import Code, Count, Value, share
+from nerv_jax.native.emit.nests import load
+from nerv_jax.native.kernel import Packing, over
+from nerv_jax.native.terms import FLOAT32, UINT32, computed
+
+
+def emit_packing(
+    code: Code, packing: Packing, weight: Value, target: Value, part: Count, parts: int
+) -> None:
+    """One part of the weight's copy in panels."""
+    (depth, down), (width, along) = packing.depth, packing.width
+    dtype = packing.weight.dtype
+    old, new = dtype.itemsize, computed(dtype).itemsize
+    sizes = [size for size, _ in packing.outer]
+
+    half = down // 2  # from the first of a pair to the second
+
+    def elements(start: Value, offset: Count, lanes: int) -> Value:
+        value = load(code, code.at(start, old * offset), dtype, lanes)
+        return arithmetic.to_bfloat16(value) if packing.rounds else value
+
+    def read(start: Value, k: Count, column: Count, lanes: int) -> Value:
+        """Along the width if that lies together, and otherwise along the depth."""
+        offset = k * down + column * along
+        if not packing.pairs:
+            return elements(start, offset, lanes)
+        if along == 1 or lanes == 1:
+            return _paired(elements(start, offset, lanes), elements(start, offset + half, lanes))
+        both = elements(start, offset, 2 * lanes)
+        return _paired(*(code.shuffle(both, both, range(n, 2 * lanes, 2)) for n in range(2)))
+
+    def write(start: Value, k: Count, column: Count, value: Value) -> None:
+        code.store(code.at(start, new * (k * packing.columns + column)), value)
+
+    for heads, panel, columns in each_panel(code, sizes, width, packing.columns, part, parts):
+        place = packing.offset + panel * (packing.columns * along)
+        number: Count = 0
+        for head, (size, stride) in zip(heads, packing.outer, strict=True):
+            place, number = place + head * stride, number * size + head
+        number = number * over(width, packing.columns) + panel
+        source = code.at(weight, old * place)
+        into = code.at(target, number * (new * depth * packing.columns))
+        if along == 1:
+            with code.loop(0, depth) as k:
+                write(into, k, 0, read(source, k, 0, columns))
+            continue
+        # Transposed, in squares of four, and the edges one by one.
+        wide, deep = (
+            (columns - columns % 4, depth - depth % 4) if down == 1 + packing.pairs else (0, 0)
+        )
+        if wide and deep:
+            with code.loop(0, deep, 4) as k, code.loop(0, wide, 4) as column:
+                square = _transposed(code, [read(source, k, column + n, 4) for n in range(4)])
+                for n, vector in enumerate(square):
+                    write(into, k + n, column, vector)
+        for across, within in (((wide, columns), (0, depth)), ((0, wide), (deep, depth))):
+            if range(*across) and range(*within):
+                with code.loop(*across) as column, code.loop(*within) as k:
+                    write(into, k, column, read(source, k, column, 1))
+
+
+def _transposed(code: Code, vectors: list[Value]) -> list[Value]:
+    for _ in range(2):
+        vectors = [
+            code.shuffle(vectors[n], vectors[n + 2], lanes)
+            for n in range(2)
+            for lanes in ([0, 4, 1, 5], [2, 6, 3, 7])
+        ]
+    return vectors
+
+
+def emit_pairing(
+    code: Code, source: Value, step: int, rows: Value, lanes: int, target: Value, target_step: int
+) -> None:
+    """Rows of `lanes` rounded floats, `step` bytes apart, two to a word. A last one gets zeros."""
+    with code.loop(0, (rows + 1) // 2) as k:
+        second = code.minimum(2 * k + 1, rows - 1)
+        low, high = (code.load(code.at(source, n * step), FLOAT32, lanes) for n in (2 * k, second))
+        high = code.select(code.compare(2 * k + 1, "lt", rows), high, 0)
+        code.store(code.at(target, k * target_step), _paired(low, high))
+
+
+def _paired(first: Value, second: Value) -> Value:
+    code = first.code
+    return code.bitcast(code.bitcast(first, UINT32) >> 16 | code.bitcast(second, UINT32), FLOAT32)
+
+
+def each_panel(
+    code: Code, heads: Sequence[Count], width: int, columns: int, part: Count, parts: int
+) -> Iterator[tuple[list[Count], Count, int]]:
+    """Within a loop over one part's panels: the heads, the panel and its width, for each width."""
+    full, rest = divmod(width, columns)
+    each = full + (rest > 0)
+    with code.loop(*share(math.prod(heads) * each, part, parts)) as number:
+        panel, number, places = number % each, number // each, list[Count]()
+        for count in reversed(heads):
+            places.insert(0, number % count)
+            number = number // count
+        for relation, own in (("lt", columns * (full > 0)), ("eq", rest)):
+            if own:
+                with code.when(not (full and rest) or code.compare(panel, relation, full)):
+                    yield places, panel, own

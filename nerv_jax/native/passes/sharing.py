@@ -1,0 +1,174 @@
+"""Divides a kernel's work among threads, and its rows and steps into parts that fit the caches."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nerv_jax.native.kernel import Division, Kernel, over, whole
+from nerv_jax.native.passes import costs
+from nerv_jax.native.program import (
+    Item,
+    Nest,
+    Product,
+    While,
+    arrays_used,
+    arrays_written,
+    nests,
+    products,
+)
+from nerv_jax.native.terms import FLOAT32, Array, Axis, Home
+
+_WAKING_CYCLES = 150_000  # of work that make it worth waking a thread
+_MEETING_CYCLES = 500  # for threads to wait for each other, and fetch each other's results
+_PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns rather than the rows
+_MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
+_PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
+_GROUP_BYTES, _MOST_BLOCK_BYTES = 32 << 10, 16 << 20
+
+
+class Phase(NamedTuple):
+    """Items between two meetings of a team: products, or nests that are cut along `axes`."""
+
+    items: list[Item]
+    axes: list[Axis | None]
+
+    @property
+    def is_shared(self) -> bool:
+        return isinstance(self.items[0], Product) or self.axes[0] is not None
+
+
+def share_among_threads(kernel: Kernel) -> Kernel:
+    program = kernel.program
+    totals = (a for a in program.results if a.home == Home.TOTAL and a not in program.row_axes)
+    shared_bytes = max(costs.matrix_bytes(program.work), sum(map(_bytes, totals)))
+    is_private = shared_bytes <= _PRIVATE_WEIGHT_BYTES
+    teams, members, shares_steps = _threads(kernel, is_private)
+    rows = _group_rows(kernel, teams, members, is_private)
+    steps = _block_steps(kernel, rows, is_private)
+    division = Division(min(teams, over(program.rows, rows)), members, shares_steps, rows, steps)
+    return dataclasses.replace(kernel, division=division)
+
+
+def step_cycles(kernel: Kernel) -> float:
+    """For one thread to do all rows."""
+    return _time(kernel, 1, 1, False)
+
+
+def most_threads(kernel: Kernel) -> int:
+    """How many threads have enough work to be worth waking."""
+    worth = int(kernel.program.steps * step_cycles(kernel) // _WAKING_CYCLES)
+    return max(1, min(kernel.target.threads, worth))
+
+
+def can_share_steps(kernel: Kernel) -> bool:
+    """Members could not agree on when an inner loop ends, as one of them changes its flag."""
+    return not any(isinstance(item, While) for item in kernel.program.loop)
+
+
+def phases(kernel: Kernel, items: Sequence[Item], members: int, rows: int) -> list[Phase]:
+    """Nests that are all cut along the rows need no meeting between them, nor do uncut ones."""
+    found: list[Phase] = []
+    for item in items:
+        axis = _cut(kernel, item, members, rows) if isinstance(item, Nest) else None
+        if found and _continues(found[-1], item, axis):
+            found[-1].items.append(item)
+            found[-1].axes.append(axis)
+        else:
+            found.append(Phase([item], [axis]))
+    return found
+
+
+def _continues(phase: Phase, item: Item, axis: Axis | None) -> bool:
+    last = phase.items[-1]
+    if isinstance(last, Product) or isinstance(item, Product):
+        is_apart = set(arrays_written(*phase.items)).isdisjoint(arrays_used(item))
+        is_apart &= set(arrays_written(item)).isdisjoint(arrays_used(*phase.items))
+        return type(last) is type(item) and is_apart
+    if isinstance(last, Nest) and isinstance(item, Nest) and axis:
+        return axis == item.row and phase.axes[-1] is not None and phase.axes[-1] == last.row
+    return axis is None and phase.axes[-1] is None
+
+
+def _cut(kernel: Kernel, nest: Nest, members: int, rows: int) -> Axis | None:
+    """The axis along which members share the nest."""
+    if members == 1:
+        return None
+    free = [a for a in nest.assigns[0].axes if all(x.is_apart_along(a) for x in nest.assigns)]
+    if nest.row in free and rows >= members:
+        return nest.row
+    if costs.nest_cycles(nest, kernel.target, rows) < 4 * _MEETING_CYCLES:
+        return None
+    return next((axis for axis in free if axis != nest.row and axis.size >= members), None)
+
+
+def _threads(kernel: Kernel, may_copy_weights: bool) -> tuple[int, int, bool]:
+    """The teams, the members of each, and whether these share single steps."""
+    most, program = most_threads(kernel), kernel.program
+    teams = min(most, program.rows) if may_copy_weights else 1
+    ways = [(1, 1, False), (teams, 1, False), (1, most, False)]
+    if can_share_steps(kernel):
+        ways += [(1, members, True) for members in range(2, most + 1)]
+    return min(ways, key=lambda way: _time(kernel, *way))
+
+
+def _time(kernel: Kernel, teams: int, members: int, shares_steps: bool) -> float:
+    program = kernel.program
+    rows = over(program.rows, teams)
+    steps = min(program.steps, over(_SHARED_BLOCK_ROWS, rows))
+
+    def stage(items: Sequence[Item], times: int, threads: int) -> float:
+        own = phases(kernel, items, threads, rows)
+        shared = [item for phase in own if phase.is_shared for item in phase.items]
+        alone = [item for phase in own if not phase.is_shared for item in phase.items]
+        return (
+            costs.cycles(shared, kernel.target, rows, times, threads)
+            + costs.cycles(alone, kernel.target, rows, times, 1)
+            + len(own) * _MEETING_CYCLES * (threads > 1)
+        )
+
+    block = stage([*program.before, *program.after], steps, members)
+    step = stage(program.loop, 1, members if shares_steps else 1)
+    # Rows need no meetings, which a busy machine makes dearer than the model knows.
+    return (block / steps + step) * (1.1 if members > 1 else 1)
+
+
+def _group_rows(kernel: Kernel, teams: int, members: int, is_private: bool) -> int:
+    """As many as fit the first cache, but enough for tiles to use a weight well."""
+    program = kernel.program
+    own = (array for array in arrays_used(*program.work) if array.is_own)
+    row_bytes = sum(_bytes(array) for array in own if array in program.row_axes)
+    row_bytes = (row_bytes + costs.matrix_bytes(program.work, by_rows=True)) // program.rows
+    most = max(members, _GROUP_BYTES // max(1, row_bytes))
+    if any(p.assign.row in (*p.height, *p.depth) for p in products(program.work)):
+        most = max(most, _MOST_PRIVATE_ROWS if is_private else _MOST_SHARED_ROWS)
+    rows = over(program.rows, teams * over(program.rows, teams * most))
+    lanes = kernel.target.lanes(FLOAT32)
+    is_along_rows = any(nest.order == (nest.row,) for nest in nests(program.work))
+    return min(program.rows, whole(rows, lanes)) if is_along_rows and rows > 2 * lanes else rows
+
+
+def _block_steps(kernel: Kernel, rows: int, is_private: bool) -> int:
+    program = kernel.program
+    blocked = [*program.before, *program.after]
+    # A power of two for short loops, so that nearby lengths divide alike and share their code.
+    most = 1 << (program.steps - 1).bit_length()
+    if not blocked:
+        return 1
+
+    def height(product: Product) -> int:
+        axes = product.depth if product.is_total else product.height
+        return math.prod(rows if axis == product.assign.row else axis.size for axis in axes)
+
+    wanted = _PRIVATE_BLOCK_ROWS if is_private else _SHARED_BLOCK_ROWS
+    step_bytes = sum(
+        _bytes(array) * rows // program.rows if array in program.row_axes else _bytes(array)
+        for array in arrays_used(*blocked)
+        if array.is_own
+    )
+    tallest = max(map(height, products(blocked)))
+    return max(1, min(wanted // tallest, most, _MOST_BLOCK_BYTES // step_bytes))
+
+
+def _bytes(array: Array) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize

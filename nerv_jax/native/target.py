@@ -1,0 +1,73 @@
+"""The machine that a kernel is made for. Nothing else in the back end looks at the host."""
+
+import dataclasses
+import functools
+import mmap
+import os
+import platform
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+LINE = 64  # bytes in a cache line
+_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_TRIPLES = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """`processor` and `features` are in LLVM's spelling; `threads` may share a kernel."""
+
+    architecture: str
+    system: str
+    processor: str
+    features: str
+    vector_bytes: int
+    registers: int
+    threads: int = 1
+    has_bfloat16_products: bool = False
+    page_bytes: int = 4096
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-{_TRIPLES[self.system]}"
+
+    def lanes(self, dtype: np.dtype) -> int:
+        """Narrow integers and booleans go in step with the floats around them."""
+        return self.vector_bytes // max(4, dtype.itemsize)
+
+
+AARCH64 = Target("aarch64", "linux", "generic", "+neon", vector_bytes=16, registers=32)
+
+
+@functools.cache
+def host() -> Target | None:
+    """This machine; None on Windows, or for a processor without AVX2 or NEON."""
+    from llvmlite import binding as llvm
+
+    architecture = _ARCHITECTURES.get(platform.machine().lower())
+    if architecture is None or sys.platform not in _TRIPLES:
+        return None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    base = dataclasses.replace(
+        AARCH64, system=sys.platform, threads=cores or 1, page_bytes=mmap.PAGESIZE
+    )
+    if architecture == "aarch64":  # all have NEON, and LLVM cannot list the features of Apple's
+        return base
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:
+        return None
+    if not (features.get("avx2") and features.get("fma")):
+        return None
+    is_wide = all(features.get(f"avx512{part}") for part in ("f", "vl", "bw", "dq"))
+    return dataclasses.replace(
+        base,
+        architecture=architecture,
+        processor=llvm.get_host_cpu_name(),
+        features=features.flatten(),
+        vector_bytes=64 if is_wide else 32,
+        registers=32 if is_wide else 16,
+        has_bfloat16_products=is_wide and bool(features.get("avx512bf16")),
+    )
