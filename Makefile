@@ -6,13 +6,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST = -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: demo test test-versions test-newest test-lowest lint docs bench gpu-compile gpu-report
+.PHONY: demo test fuzz test-versions test-newest test-lowest lint docs bench gpu-compile gpu-report
 
 demo: .venv/.library
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST)
+
+fuzz: .venv/.dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Both ends of the declared ranges, resolved anew each time.
 test-versions: test-newest test-lowest
@@ -47,6 +50,7 @@ bench: .venv/.peer
 	$(BIN)/python -m benchmarks.device_checks
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.loops
+	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.modern_cells
 	$(BIN)/python -m benchmarks.serving
 

@@ -1,0 +1,1 @@
+"""Steps from many fields, under `nj.scan` and `lax.scan`."""
