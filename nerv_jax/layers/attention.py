@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.errors import WiringError, check_choice
-from nerv_jax.layers.base import Context, Layer, Param, Params, Port, uniform
+from nerv_jax.layers.base import Context, Layer, Param, Params, Port
+from nerv_jax.layers.initialisers import uniform
 from nerv_jax.layers.registry import register
 
 

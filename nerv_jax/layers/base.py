@@ -1,20 +1,19 @@
 """The layer protocol: ports, parameters, and one method that computes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import WiringError, check_count, nearest
+from nerv_jax.layers.initialisers import Initializer, by_fan_in, uniform
 from nerv_jax.ops.borders import Borders
 
 Params = Mapping[str, Array]
-Initializer = Callable[[Array, tuple[int, ...]], Array]
 Outputs = Array | Sequence[Array]
 
 
@@ -44,23 +43,6 @@ class Whole(NamedTuple):
 
     values: Array
     valid: Array
-
-
-def uniform(scale: float) -> Initializer:
-    """Draws from ±`scale`."""
-    return lambda key, shape: jax.random.uniform(key, shape, jnp.float32, -scale, scale)
-
-
-def constant(value: float) -> Initializer:
-    """Fills with `value`."""
-    return lambda key, shape: jnp.full(shape, value, jnp.float32)
-
-
-def by_fan_in(key: Array, shape: tuple[int, ...]) -> Array:
-    """Draws a matrix from ±1/√rows, and gives zeros for a vector."""
-    if len(shape) < 2:
-        return jnp.zeros(shape, jnp.float32)
-    return uniform(shape[-2] ** -0.5)(key, shape)
 
 
 class Param(NamedTuple):

@@ -8,19 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nerv_jax.errors import check_amount
-from nerv_jax.layers.base import (
-    Context,
-    DimWide,
-    Layer,
-    Param,
-    Params,
-    Port,
-    as_widths,
-    constant,
-    numbered,
-    uniform,
-)
+from nerv_jax.layers.base import Context, DimWide, Layer, Param, Params, Port, as_widths, numbered
 from nerv_jax.layers.dropout import check_rate, drop
+from nerv_jax.layers.initialisers import constant, uniform
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.cells import row
 from nerv_jax.ops.lookup import take_rows

@@ -10,7 +10,8 @@ from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError, check_count
-from nerv_jax.layers.base import Context, DimWide, Outputs, Param, Params, Port, uniform
+from nerv_jax.layers.base import Context, DimWide, Outputs, Param, Params, Port
+from nerv_jax.layers.initialisers import uniform
 from nerv_jax.layers.recurrent import Cell
 from nerv_jax.layers.registry import register
 from nerv_jax.ops import shifts

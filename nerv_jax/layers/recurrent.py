@@ -11,17 +11,9 @@ from jax import Array
 
 from nerv_jax.errors import UsageError, WiringError, check_choice, check_count
 from nerv_jax.layers.activations import ACTIVATIONS
-from nerv_jax.layers.base import (
-    Context,
-    DimWide,
-    Outputs,
-    Param,
-    Params,
-    Port,
-    SequenceLayer,
-    uniform,
-)
+from nerv_jax.layers.base import Context, DimWide, Outputs, Param, Params, Port, SequenceLayer
 from nerv_jax.layers.dropout import check_rate, drop
+from nerv_jax.layers.initialisers import uniform
 from nerv_jax.layers.registry import register
 from nerv_jax.ops import cells
 from nerv_jax.ops.recurrence import clip_errors, linear_recurrence, recur

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from nerv_jax.errors import DataError, UsageError, check_count
-from nerv_jax.layers.base import Context, Param, Params, Port, SequenceLayer, Whole, constant
+from nerv_jax.layers.base import Context, Param, Params, Port, SequenceLayer, Whole
+from nerv_jax.layers.initialisers import constant
 from nerv_jax.layers.losses import Loss
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.crf import crf_loss, viterbi

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nerv_jax.compiler.tuning import Tuning
-from nerv_jax.layers.base import Param, Params, Port, constant
+from nerv_jax.layers.base import Param, Params, Port
+from nerv_jax.layers.initialisers import constant
 from nerv_jax.layers.parallel import ParallelCell, check_heads
 from nerv_jax.layers.recurrent import Cell
 from nerv_jax.layers.registry import register

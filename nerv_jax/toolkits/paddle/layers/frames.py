@@ -12,6 +12,7 @@ from jax import Array
 from nerv_jax.errors import check_choice
 from nerv_jax.layers.base import Context, DimWide, Layer, Outputs, Param, Params, Port, numbered
 from nerv_jax.layers.dropout import check_rate
+from nerv_jax.layers.initialisers import between
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.lookup import take_rows
 
@@ -89,7 +90,7 @@ def _draw(
     mean: float, spread: float, uniform: bool, count: int | None, key: Array, shape: tuple[int, ...]
 ) -> Array:
     if uniform:
-        values = jax.random.uniform(key, shape, jnp.float32, mean - spread, mean + spread)
+        values = between(key, shape, mean - spread, mean + spread)
     else:
         values = mean + spread * jax.random.normal(key, shape, jnp.float32)
     if count is None:

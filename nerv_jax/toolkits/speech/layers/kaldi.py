@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from nerv_jax.errors import UsageError, check_choice, check_count
-from nerv_jax.layers.base import Context, Param, Params, constant
+from nerv_jax.layers.base import Context, Param, Params
+from nerv_jax.layers.initialisers import constant
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.cells import row
 from nerv_jax.toolkits.speech.layers.tnet import Component, check_equal, quotient

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from nerv_jax.errors import UsageError, check_choice, check_count
-from nerv_jax.layers.base import Context, Layer, Param, Params, Port, constant
+from nerv_jax.layers.base import Context, Layer, Param, Params, Port
+from nerv_jax.layers.initialisers import constant
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.cells import row
 
