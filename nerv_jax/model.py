@@ -16,6 +16,7 @@ from nerv_jax.graph.outputs import prediction_ports
 from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.serve.stream import Stream
+from nerv_jax.serve.whole import streamed
 
 _MOST_COMPILED = 8  # each may hold a packed copy of the weights
 
@@ -37,6 +38,8 @@ class Model:
 
     def __call__(self, *inputs: Any, outputs: Sequence[str] | None = None) -> Any:
         """Run one sequence, `[time, dim]` or ids `[time]` a port; see `predict` for the result."""
+        if (found := streamed(self, inputs, outputs)) is not None:
+            return found
         return self.predict(*([x] for x in inputs), batch_size=1, outputs=outputs)[0]
 
     def predict(
@@ -80,13 +83,21 @@ class Model:
         return answers
 
     def stream(
-        self, batch_size: int | None = None, *, outputs: Sequence[str] | None = None
+        self,
+        batch_size: int | None = None,
+        precision: str | None = None,
+        threads: int | None = None,
+        *,
+        outputs: Sequence[str] | None = None,
     ) -> Stream:
         """A `Stream` of one sequence, or of `batch_size` side by side, that takes it in pieces.
 
-        `outputs` are ports to give in place of the predictions.
+        Args:
+            precision: of the large weights and their products: "float32", "bfloat16" or "int8".
+            threads: the most that a call may use. By default, up to 8 of the usable cores.
+            outputs: ports to give in place of the predictions.
         """
-        return Stream(self, batch_size, outputs=outputs)
+        return Stream(self, batch_size, precision, threads, outputs=outputs)
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Any]:

@@ -20,14 +20,14 @@ from nerv_jax.native.target import Target
 _TESTED_SYSTEM = "linux"
 
 
-def native_plan(step: Step, steps: int, tuning: Tuning, keeps_weights: bool = False) -> Plan | str:
+def native_plan(step: Step, steps: int, tuning: Tuning) -> Plan | str:
     """The plan of the native loop for this processor, or the reason for the portable one."""
     if tuning.loop == "portable":
         return "Tuning(loop='portable') asks for it"
     if step.has_effects:
         return "the step has an effect"
     try:
-        return plan(step, steps, _usable_target(), keeps_weights)
+        return plan(step, steps, usable_target())
     except Unsupported as reason:
         if tuning.loop != "native":
             return str(reason)
@@ -41,7 +41,7 @@ def cannot_be_native(reason: str) -> UsageError:
     )
 
 
-def _usable_target() -> Target:
+def usable_target() -> Target:
     target = targets.host()
     if target is None:
         raise Unsupported("it needs AVX2 or NEON, under Linux or macOS")

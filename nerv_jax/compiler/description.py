@@ -22,9 +22,9 @@ def describe(function: Callable[..., Any], *arguments: Any) -> str:
     Where the native loop refuses an operation, the text has the line on which you wrote it.
 
     >>> from nerv_jax import scan
-    >>> def spectra(xs):
-    ...     return scan(lambda h, x: (jnp.fft.fft(h).real + x, h), xs[0], xs)
-    >>> print(describe(spectra, jnp.ones((50, 8))))  # doctest: +ELLIPSIS
+    >>> def run(xs):
+    ...     return scan(lambda h, x: (jax.lax.lgamma(h) + x, h), xs[0], xs)
+    >>> print(describe(run, jnp.ones((50, 8))))  # doctest: +ELLIPSIS
     1. ...: 50 steps
        forward loop: portable, as ...
        backward loop: portable, as ...
@@ -68,10 +68,10 @@ def _loops_of_gradient(
     return [pair for pair in _loops(jaxpr, obstacle) if pair[1].startswith("backward")]
 
 
-def _loops(jaxpr: Any, obstacle: str | None) -> Iterator[tuple[str, str]]:
+def _loops(jaxpr: Any, obstacle: str | None, outer: str = "a loop") -> Iterator[tuple[str, str]]:
     """A heading and a line for each loop, at any depth."""
     for equation in jaxpr.eqns:
-        where, options = user_line(equation.source_info.traceback) or "a loop", equation.params
+        where, options = user_line(equation.source_info.traceback) or outer, equation.params
         if equation.primitive is loop.PRIMITIVE:
             own = options["loop"]
             unforced = dataclasses.replace(own.tuning, loop=None)
@@ -85,4 +85,4 @@ def _loops(jaxpr: Any, obstacle: str | None) -> Iterator[tuple[str, str]]:
             yield f"{where}: {options['length']} steps", f"XLA's own loop, as {reason}"
         is_local = equation.primitive.name == "shard_map"
         for inner in inner_functions(equation):
-            yield from _loops(inner, report.obstacle(1) if is_local else obstacle)
+            yield from _loops(inner, report.obstacle(1) if is_local else obstacle, where)

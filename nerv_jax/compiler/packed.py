@@ -1,136 +1,145 @@
-"""A kernel for one step, whose constants are worked out and packed once, ahead of all calls."""
+"""A whole step as one kernel that NumPy calls, on weights that are worked out and packed once."""
 
-import dataclasses
 import functools
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from nerv_jax.compiler.plan import Plan
+from nerv_jax.compiler.opening import flattened
+from nerv_jax.compiler.quantising import narrowed
 from nerv_jax.compiler.rules.table import part_types
-from nerv_jax.compiler.step import Step, Value, cut, dependants, evaluate, free_values, paired
-from nerv_jax.compiler.xla import Slot
-from nerv_jax.native import calls
-from nerv_jax.native.kernel import whole
-from nerv_jax.native.target import LINE
+from nerv_jax.compiler.spelling import spelt_out
+from nerv_jax.compiler.step import Step, Value, evaluate, free_values, needed, paired
+from nerv_jax.compiler.translation import translated
+from nerv_jax.native import calls, machine, pool
+from nerv_jax.native.passes import planned, sharing
+from nerv_jax.native.program import Unsupported
+from nerv_jax.native.target import Target
 from nerv_jax.native.terms import Home
 
+_USUAL_STEPS = 256  # a kernel is planned for so many, and takes any number
+_BUFFER_BYTES = 1 << 20
 
-class PackedPlan:
-    """All that no call changes lies in one array, as each operand adds to the time of a call.
 
-    It holds the packed weights, the other constants, and the kernel's steps and flags.
+class PackedStep:
+    """The kernel, whatever the weights' values.
+
+    Args:
+        learnt: the constants whose products may have the `precision`.
+
+    Raises:
+        Unsupported: if the kernel cannot hold all of the step.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        """`plan` is for one step, and keeps its weights."""
-        self.plan, kernel, loop = plan, plan.kernel, plan.placement.loop
-        self._arrays = paired(plan.sources, kernel.program.arguments)
-        self._changing = [p for p in plan.sources if p.value in (*loop.states, *loop.frames)]
-        self._fixed = [part for part in plan.sources if part not in self._changing]
-        read = {p: a for p in self._fixed if (a := self._arrays[p]) not in kernel.only_packed}
-        sizes = (whole(math.prod(a.shape) * a.dtype.itemsize, LINE) for a in read.values())
-        *offsets, self._end = itertools.accumulate(sizes, initial=kernel.packed_bytes)
-        self._offsets = paired(read, offsets)
+    def __init__(
+        self, step: Step, target: Target, precision: str, learnt: Collection[Value]
+    ) -> None:
+        if step.has_effects:
+            raise Unsupported("the step has an effect")
+        for value in (*step.states, *step.frames, *step.results):
+            if part_types(value.dtype) != [value.dtype] or value.dtype.itemsize == 2:
+                raise Unsupported(f"it takes or gives {value.dtype} values")
+        is_unsigned = target.byte_products == "vnni"
+        step = narrowed(flattened(step), learnt, precision, is_unsigned)
+        self._whole = step = flattened(spelt_out(step))
+        # All that the constants alone give is made ahead, but for broadcasts, which are free.
+        ahead = (op for op in step.operations if op.name != "broadcast_in_dim")
+        known = {value for op in ahead for value in op.outputs if value not in step.varying}
+        inside = needed(step.operations, step.results, known)
+        fixed = [v for v in free_values(inside, step.results) if v not in step.varying]
+        self.step = Step(inside, fixed, step.states, step.frames, step.next_states, step.outputs)
+        program, self.sources = translated(self.step, _USUAL_STEPS)
+        self.kernel = planned(program, target, keeps_weights=True)
+        self._fixed = [part for part in self.sources if part.value not in step.varying]
+        self._made = [part for part in self._fixed if part.value in step.makers]
+        self._derive = jax.jit(self._derived)
 
-    def prepare(self, constants: Sequence[Any]) -> list[Any]:
-        """The one array for the kernel, and then those that XLA's part reads."""
-        tables, derived = self._derive(constants)
-        known = paired(self._fixed, (np.ascontiguousarray(table) for table in tables))
-        joined = calls.aligned([self._end + LINE], np.uint8)
-        given = [None, joined, *map(known.get, self.plan.sources)]
-        given += [None] * len(self.plan.kernel.program.results)
-        calls.bound(self.plan.entry.address, 0, calls.PACK, given)()
-        for part, offset in self._offsets.items():
-            joined[offset : offset + known[part].nbytes] = np.ravel(known[part]).view(np.uint8)
-        joined[self._end :].view(np.int32)[calls.STEPS] = 1
-        own, made = paired(self.plan.placement.step.constants, constants), iter(derived)
-        return [jax.device_put(joined), *(own[v] if v in own else next(made) for v in self._kept)]
+    @functools.cached_property
+    def entry(self) -> machine.Entry:
+        return machine.loaded(self.kernel)
 
-    def run(self, prepared: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-        """The results for states and frames. Frames and outputs have a time axis of one step."""
-        plan, placement, (joined, *kept) = self.plan, self.plan.placement, prepared
-        slots = {part: Slot(False, 0, offset) for part, offset in self._offsets.items()}
-        slots |= {part: Slot(False, number) for number, part in enumerate(self._changing, 1)}
+    def fixed_arguments(self, constants: Sequence[Any]) -> list[np.ndarray | None]:
+        """The kernel's arguments, with None for the states and the frames."""
+        given = paired(self._whole.constants, constants)
+        given |= {p.value: p.value.literal for p in self._fixed if p.value.literal is not None}
+        with jax.ensure_compile_time_eval():  # they are kept, and may be asked for in a trace
+            known = paired(self._made, self._derive(constants) if self._made else ())
+            known |= {part: part.of(given[part.value]) for part in self._fixed if part not in known}
+        return [
+            np.asarray(known[p], p.dtype, order="C") if p in known else None for p in self.sources
+        ]
 
-        def call(loop: Step, arrays: Sequence[Any]) -> list[Any]:
-            given = plan.arguments(paired(loop.arguments, arrays), self._changing)
-            own = [Slot(False, 0), *map(slots.get, plan.sources)]
-            return plan.call([joined, *given], Slot(False, 0, self._end), own)
-
-        constants = dict.fromkeys(placement.loop.constants) | paired(self._kept, kept)
-        rest = dataclasses.replace(
-            placement,
-            step=dataclasses.replace(placement.step, constants=list(constants)),
-            once=[op for op in placement.once if self._weighted.isdisjoint(op.outputs)],
+    def packed(self, constants: Sequence[Any]) -> "PackedWeights":
+        arrays, program = self.fixed_arguments(constants), self.kernel.program
+        packed = calls.aligned([self.kernel.packed_bytes], np.uint8)
+        given = [None, packed, *arrays, *[None] * len(program.results)]
+        calls.Call(self.entry.address, given, calls.PACK).run(0)
+        pairs = zip(program.arguments, arrays, strict=True)
+        return PackedWeights(
+            self, packed, [None if a in self.kernel.only_packed else x for a, x in pairs]
         )
-        return rest.run(call, [*constants.values(), *arrays])
 
-    @functools.cached_property
-    def needs_no_xla(self) -> bool:
-        """Whether the kernel is the whole step, on one thread, and can move its states in place."""
-        placement, loop, kernel = self.plan.placement, self.plan.placement.loop, self.plan.kernel
-        if placement.before or placement.after or kernel.division.threads > 1:
-            return False
-        if not set(loop.outputs).issuperset(placement.step.outputs):
-            return False
-        # Each group of rows starts from the first states, so none may have been written yet.
-        finals = (array for array in kernel.program.results if array.home == Home.FINAL)
-        if kernel.groups > 1 and not all(array in kernel.program.row_axes for array in finals):
-            return False
-        return not any(part_types(v.dtype)[1:] for v in (*loop.states, *loop.frames, *loop.results))
-
-    def direct(self, prepared: Sequence[Any]) -> "DirectCall":
-        """For a plan that `needs_no_xla`."""
-        step, loop = self.plan.placement.step, self.plan.placement.loop
-        known = {v: calls.aligned(v.shape, v.dtype) for v in (*step.states, *step.frames)}
-        made = {value: calls.aligned(value.shape, value.dtype) for value in loop.outputs}
-        states, joined = [known[value] for value in step.states], np.asarray(prepared[0])
-        given = {part: joined[offset:] for part, offset in self._offsets.items()}
-        given |= {part: known[part.value] for part in self._changing}
-        scratch = calls.aligned([self.plan.kernel.scratch_bytes], np.uint8)
-        arrays = [scratch, joined, *map(given.get, self.plan.sources), *states, *made.values()]
-        run = calls.bound(self.plan.entry.address, 1, 0, arrays)
-        frames, outputs = [known[v] for v in step.frames], [made[v] for v in step.outputs]
-        return DirectCall(states, frames, outputs, run)
-
-    @functools.cached_property
-    def _weighted(self) -> set[Value]:
-        """The constants, and what is made from them alone."""
-        placement = self.plan.placement
-        return dependants(placement.once, placement.step.constants)
-
-    @functools.cached_property
-    def _kept(self) -> list[Value]:
-        read = free_values([*self.plan.placement.before, *self.plan.placement.after], ())
-        return [value for value in read if value in self._weighted]
-
-    @functools.cached_property
-    def _derive(self) -> Any:
-        """`constants -> (the kernel's fixed arguments, the kept values that are no constants)`."""
-        placement, fixed = self.plan.placement, self._fixed
-
-        def derive(constants: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            known = paired(placement.step.constants, constants)
-            wanted = [part.value for part in fixed] + [v for v in self._kept if v not in known]
-            arrays, derived = cut(evaluate(placement.once, known, wanted), len(fixed))
-            return [part.of(x) for part, x in zip(fixed, arrays, strict=True)], derived
-
-        return jax.jit(derive)
+    def _derived(self, constants: Sequence[Any]) -> list[Any]:
+        given = paired(self._whole.constants, constants)
+        wanted = [part.value for part in self._made]
+        arrays = evaluate(needed(self._whole.operations, wanted), given, wanted)
+        return [part.of(x) for part, x in zip(self._made, arrays, strict=True)]
 
 
-@dataclasses.dataclass
-class DirectCall:
-    """A kernel on NumPy arrays of its own. Fill `frames`, call `run()` and read `outputs`.
+class PackedWeights:
+    """What all calls on one set of weights share. `arguments` has those that are not packed."""
 
-    The `states` move on in place.
+    def __init__(
+        self, step: PackedStep, packed: np.ndarray, arguments: Sequence[np.ndarray | None]
+    ) -> None:
+        self.step, self.packed, self.arguments = step, packed, arguments
+        helpers = step.kernel.division.threads - 1
+        cycles = sharing.reading_cycles(step.kernel), sharing.step_cycles(step.kernel)
+        self.pace = pool.Pace(helpers, *cycles) if helpers else None
+
+    @property
+    def bytes(self) -> int:
+        return sum(x.nbytes for x in (self.packed, *self.arguments) if x is not None)
+
+
+class Runner:
+    """One caller's arrays. Fill the first steps of `frames`, `run` them, and read `outputs`.
+
+    The `states` move on in place. At most `capacity` steps fit.
     """
 
-    states: list[np.ndarray]
-    frames: list[np.ndarray]
-    outputs: list[np.ndarray]
-    run: Callable[[], None]
+    def __init__(self, weights: PackedWeights, most_steps: int = _USUAL_STEPS) -> None:
+        step, kernel = weights.step.step, weights.step.kernel
+        size = sum(value.bytes for value in (*step.frames, *step.outputs))
+        wanted = max(_BUFFER_BYTES // max(1, size), kernel.division.block_steps)
+        self.capacity = min(most_steps, wanted)
+        self.states = [calls.aligned(value.shape, value.dtype) for value in step.states]
+        self.frames, self.outputs = (
+            [calls.aligned((self.capacity, *value.shape), value.dtype) for value in values]
+            for values in (step.frames, step.outputs)
+        )
+        own = paired([*step.states, *step.frames], self.states + self.frames)
+        sources = zip(weights.step.sources, weights.arguments, strict=True)
+        arguments = [own.get(part.value, fixed) for part, fixed in sources]
+        # Each group of rows starts from a state that they all share, so none may write it early.
+        finals = (array for array in kernel.program.results if array.home == Home.FINAL)
+        ends = [
+            x if kernel.groups == 1 or array in kernel.program.row_axes else np.empty_like(x)
+            for array, x in zip(finals, self.states, strict=True)
+        ]
+        self._late = [(x, end) for x, end in zip(self.states, ends, strict=True) if end is not x]
+        scratch = np.empty(kernel.scratch_bytes, np.uint8)
+        arrays = [scratch, weights.packed, *arguments, *ends, *self.outputs]
+        self._call, self._pace = calls.Call(weights.step.entry.address, arrays), weights.pace
+
+    def run(self, steps: int) -> None:
+        """Without the GIL."""
+        assert 0 < steps <= self.capacity
+        if self._pace:
+            self._pace.run(self._call, steps)
+        else:
+            self._call.run(steps)
+        for state, end in self._late:
+            state[...] = end

@@ -15,6 +15,7 @@ from nerv_jax.compiler.opening import flattened
 from nerv_jax.compiler.placement import Placement, place
 from nerv_jax.compiler.rules.table import Refusal, refusal
 from nerv_jax.compiler.separation import Separation, apart_from_rows, separated
+from nerv_jax.compiler.spelling import can_spell, spelt_out
 from nerv_jax.compiler.step import Operation, Step, paired
 from nerv_jax.compiler.translation import Part, results_of, translated
 from nerv_jax.native import calls, machine
@@ -50,11 +51,8 @@ class Plan:
         )
 
     def summary(self) -> str:
-        division, threads = self.kernel.division, self.kernel.division.threads
-        sharing = "rows" if division.teams > 1 else "columns"
-        shared = f"{threads} threads that share the {sharing}" if threads > 1 else "one thread"
         ahead = ", after a portable loop for its keys and counters" if self.ahead else ""
-        return f"with vectors of {self.kernel.target.vector_bytes} bytes on {shared}{ahead}"
+        return self.kernel.summary() + ahead
 
     def arguments(self, known: dict[Any, Any], sources: Sequence[Part]) -> list[Any]:
         return [part.of(known.get(part.value, part.value.literal)) for part in sources]
@@ -65,7 +63,7 @@ class Plan:
         """The loop's results. `slots` has the packed weights, if given, and the arguments."""
         kernel, results = self.kernel, self.kernel.program.results
         kinds = [(kernel.shape_of(array, self.placement.steps), array.dtype) for array in results]
-        rooms = [kernel.scratch_bytes] + [kernel.packed_bytes] * (not kernel.keeps_weights)
+        rooms = [kernel.scratch_bytes, kernel.packed_bytes]
         kinds += [((size,), np.dtype(np.uint8)) for size in rooms]
         made = [xla.Slot(True, number) for number in range(len(kinds))]
         every = (*made[len(results) :], *slots, *made[: len(results)])
@@ -88,36 +86,36 @@ class Plan:
         return self.call([*given, course], last, slots)
 
 
-def plan(step: Step, steps: int, target: Target, keeps_weights: bool = False) -> Plan:
+def plan(step: Step, steps: int, target: Target) -> Plan:
     """Raises `Unsupported` if the step cannot run natively."""
     step = flattened(step)
     try:
-        return _with_rows(step, steps, target, keeps_weights)
+        return _with_rows(step, steps, target)
     except Unsupported as reason:
+        if isinstance(reason, Refusal) and can_spell(reason.operation):
+            return plan(spelt_out(step), steps, target)
         refused = _refused(step) | ({reason.operation} if isinstance(reason, Refusal) else set())
-        apart = None if keeps_weights else separated(step, refused)
+        apart = separated(step, refused)
         if apart is None:
             raise
     return dataclasses.replace(plan(apart.rest, steps, target), ahead=apart)
 
 
-def _with_rows(step: Step, steps: int, target: Target, keeps_weights: bool) -> Plan:
+def _with_rows(step: Step, steps: int, target: Target) -> Plan:
     """What mixes the rows would keep threads from sharing them, so it leaves the loop if it can."""
-    found = _planned(step, steps, target, keeps_weights, ())
+    found = _planned(step, steps, target, ())
     kernel = found.kernel
     if kernel.program.rows > 1 or steps * sharing.step_cycles(kernel) < _LARGE_CYCLES or steps == 1:
         return found
     step, mixing = apart_from_rows(step)
     try:
-        other = _planned(step, steps, target, keeps_weights, mixing) if mixing else found
+        other = _planned(step, steps, target, mixing) if mixing else found
     except Unsupported:
         return found
     return other if other.kernel.program.rows > 1 else found
 
 
-def _planned(
-    step: Step, steps: int, target: Target, keeps_weights: bool, leaving: Collection[Operation]
-) -> Plan:
+def _planned(step: Step, steps: int, target: Target, leaving: Collection[Operation]) -> Plan:
     leaving = {*leaving, *_refused(step)}
     while True:
         placement = place(step, steps, leaving.__contains__)
@@ -128,7 +126,7 @@ def _planned(
                 raise
             leaving.add(refused.operation)
         else:
-            return Plan(placement, sources, planned(program, target, keeps_weights))
+            return Plan(placement, sources, planned(program, target))
 
 
 def _refused(step: Step) -> set[Operation]:

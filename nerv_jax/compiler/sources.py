@@ -20,6 +20,5 @@ def user_line(traceback: Any) -> str | None:
     return frame and f"{frame.file_name}:{frame.line_num}"
 
 
-def written_by_user(jaxpr: Any) -> bool:
-    file = jaxpr.debug_info.func_filename
-    return bool(file) and not file.startswith(_OURS + _INSTALLED)
+def is_jaxs_own(jaxpr: Any) -> bool:
+    return str(jaxpr.debug_info.func_filename).startswith(_OURS[0])

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from nerv_jax.compiler.precision import with_exact_products
-from nerv_jax.compiler.sources import user_line, written_by_user
+from nerv_jax.compiler.sources import is_jaxs_own, user_line
 
 
 @dataclass(eq=False)
@@ -188,8 +188,8 @@ class Builder:
         self, jaxpr: Any, inputs: Sequence[Value], literals: Sequence[Any], caller: Any = None
     ) -> list[Value]:
         """Append a jaxpr, with its `jit` calls opened up. `literals` are its constants."""
-        # A library's function is traced once, so its operations name only its first caller.
-        caller = None if caller is None or written_by_user(jaxpr) else caller
+        # A function of JAX's is traced once, so its operations name only its first caller.
+        caller = caller if caller and is_jaxs_own(jaxpr) else None
         values = [Value(jax.typeof(x), x) for x in literals] + list(inputs)
         known = paired([*jaxpr.constvars, *jaxpr.invars], values)
 

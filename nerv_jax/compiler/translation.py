@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import nerv_jax.compiler.rules  # noqa: F401  (fills the table)
@@ -20,6 +21,10 @@ class Part(NamedTuple):
 
     value: Value
     number: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return part_types(self.value.dtype)[self.number]
 
     def of(self, array: Any) -> Any:
         if not part_types(self.value.dtype)[1:]:
@@ -80,7 +85,7 @@ def translated(step: Step, steps: int) -> Translation:
         finish.assign(array, contents(state))
     results = [*finals, *stacks, *totals]
     program = Program(
-        list(arguments.values()), results, steps, start.items, loop.items, finish.items
+        list(arguments.values()), results, steps, start.items, [[], loop.items], finish.items
     )
     return Translation(program, list(arguments))
 

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nerv_jax.compiler.scan import scan
 from nerv_jax.data.vocabulary import Vocabulary
-from nerv_jax.decode.language import INDEPENDENT, logit_port, predictor
+from nerv_jax.decode.language import INDEPENDENT, logit_port
 from nerv_jax.errors import check_amount, check_count
+from nerv_jax.graph.network import Network
 from nerv_jax.graph.padding import bucket_length
 from nerv_jax.graph.run import Carry
+from nerv_jax.layers.base import Params
 from nerv_jax.model import Model
-from nerv_jax.serve.single import Weights
-from nerv_jax.serve.tokens import TokenStep
+from nerv_jax.serve.tokens import first_carry, token_step
 
 
 def sample(
@@ -46,12 +48,11 @@ def sample(
     forced[: len(known)] = known
     if independent is None:
         independent = bool(model.metadata.get(INDEPENDENT))
-    logit_port(model, vocabulary)
-    step, weights = model.compiled(predictor).step(1)
     tokens = _draw(
-        step,
+        model.network,
+        logit_port(model, vocabulary),
         min(top_k or len(vocabulary), len(vocabulary)),
-        weights,
+        dict(model.device_params),
         forced,
         vocabulary.eos_id if independent else -1,
         penalty,
@@ -61,11 +62,12 @@ def sample(
     return vocabulary.continued(prompt, np.asarray(tokens)[len(known) : len(known) + length])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _draw(
-    predict: TokenStep,
+    network: Network,
+    port: str,
     top_k: int,
-    weights: Weights,
+    params: Params,
     forced: Array,
     reset_id: Array,
     penalty: Array,
@@ -74,21 +76,17 @@ def _draw(
 ) -> Array:
     """The tokens at every step: those of `forced`, and a drawn one where that is negative."""
 
-    def advance(token: Array, carry: Carry) -> tuple[Array, Carry]:
-        carry = carry._replace(
-            open={axis: x & (token != reset_id) for axis, x in carry.open.items()}
-        )
-        scores, carry = predict(weights, carry, token)
-        return scores[0] + penalty, carry
-
     def step(loop: tuple[Array, Carry], frame: tuple[Array, Array]) -> tuple[tuple, Array]:
         (logits, carry), (wanted, time) = loop, frame
         best, ids = lax.top_k(logits, top_k) if top_k < len(logits) else (logits, None)
         noise = jax.random.gumbel(jax.random.fold_in(key, time), best.shape)
         choice = jnp.argmax(best + temperature * noise)
         token = jnp.where(wanted >= 0, wanted, choice if ids is None else ids[choice])
-        return advance(token, carry), token
+        going_on = {axis: x & (token != reset_id) for axis, x in carry.open.items()}
+        scores, carry = token_step(
+            network, port, params, carry._replace(open=going_on), token[None]
+        )
+        return ((scores[0] + penalty).astype(logits.dtype), carry), token
 
-    frames = forced[1:], jnp.arange(len(forced) - 1)
-    first = advance(forced[0], predict.first_carry())
-    return jnp.concatenate([forced[:1], lax.scan(step, first, frames)[1]])
+    first = penalty.astype(float), first_carry(network, port, params, 1)
+    return scan(step, first, (forced, jnp.arange(len(forced)) - 1), unroll=1)[1]

@@ -16,7 +16,7 @@ the kernel names. `packed` is written under PACK, and read in any case.
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,16 +27,21 @@ STEPS, FLAGS, START, POOL, SCRATCH, PACKED, ARRAYS = range(7)
 REVERSE, PACK = 1, 2
 
 
-def bound(
-    entry: int, steps: int, flags: int, arrays: Sequence[np.ndarray | None], start: int = 0
-) -> Callable[[], None]:
-    """A call without the GIL on the scratch, the packed weights and the other arrays, in order."""
-    addresses = (0 if array is None else array.ctypes.data for array in arrays)
-    words = np.array([steps, flags, start, 0, *addresses], np.uint64)
-    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)
-    call = functools.partial(function, ctypes.c_void_p(words.ctypes.data))
-    call.__dict__["alive"] = words, arrays
-    return call
+class Call:
+    """A kernel on the scratch, the packed weights and the other arrays, in that order."""
+
+    def __init__(self, entry: int, arrays: Sequence[np.ndarray | None], flags: int = 0) -> None:
+        addresses = (0 if array is None else array.ctypes.data for array in arrays)
+        words = np.array([0, flags, 0, 0, *addresses], np.uint64)
+        self._arrays, self._words = arrays, memoryview(words.data)
+        function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)
+        self._enter = functools.partial(function, ctypes.c_void_p(words.ctypes.data))
+
+    def run(self, steps: int, start: int = 0, pool: int = 0) -> None:
+        """Without the GIL."""
+        words = self._words
+        words[STEPS], words[START], words[POOL] = steps, start, pool
+        self._enter()
 
 
 def aligned(shape: Sequence[int], dtype: Any) -> np.ndarray:

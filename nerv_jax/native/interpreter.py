@@ -33,9 +33,9 @@ def interpret(
     memories = [_Memory(whole, time) for time in times]
     with np.errstate(all="ignore"):
         _Memory(whole, 0).run(program.start)
-        for stage in (program.before, program.loop, program.after):
+        for part in program.parts:
             for memory in memories:
-                memory.run(stage)
+                memory.run(part)
         _Memory(whole, 0).run(program.finish)
     return [whole[array] for array in program.results]
 

@@ -60,8 +60,9 @@ class Tile(NamedTuple):
     """The sums that a product keeps in registers, and how deep it goes before it stores them.
 
     For each step of its depth, it fetches `fetched` bytes of the weight's next panel ahead. If it
-    `copies`, it gathers each panel of the right factor before use. With `pairs`, it multiplies
-    words that hold two steps of the depth as bfloat16; if it also copies, it makes them itself.
+    `copies`, it gathers each panel of the right factor before use. It multiplies words that each
+    hold `packs` steps of the depth, as bfloat16 or int8; if it copies, it makes them itself. Unless
+    it `is_exact`, a height that is known only at run time is rounded up to whole tiles.
     """
 
     rows: int
@@ -69,14 +70,15 @@ class Tile(NamedTuple):
     depth: int
     fetched: int = 0
     copies: bool = False
-    pairs: bool = False
+    packs: int = 1
+    is_exact: bool = False
 
 
 class Packing(NamedTuple):
     """A weight's copy in panels: `[*outer, panels, depth, columns]`.
 
     `outer`, `depth` and `width` are each a size and a stride in the weight, from `offset` on.
-    With `pairs`, an element is a word with two steps of the depth.
+    An element is a word that holds `packs` steps of the depth.
     """
 
     weight: Array
@@ -86,7 +88,7 @@ class Packing(NamedTuple):
     width: tuple[int, int]
     columns: int
     rounds: bool
-    pairs: bool
+    packs: int
 
 
 class Tiling(NamedTuple):
@@ -141,6 +143,11 @@ class Kernel:
         items = self.program.items
         direct = [p for p in products(items) if not self.tilings[p].packing]
         return set(self.program.arguments).difference(arrays_read(*nests(items), *direct))
+
+    def summary(self) -> str:
+        threads, sharing = self.division.threads, "rows" if self.division.teams > 1 else "columns"
+        shared = f"{threads} threads that share the {sharing}" if threads > 1 else "one thread"
+        return f"with vectors of {self.target.vector_bytes} bytes on {shared}"
 
     def is_for_each_team(self, array: Array) -> bool:
         """Whether each team adds up a copy of its own, along a further, leading axis."""

@@ -25,7 +25,8 @@ def text(program: Program) -> str:
         row = program.row_axes.get(array)
         sizes = (f"{size}{'*' * (axis == row)}" for axis, size in enumerate(array.shape))
         lines.append(f"{name}: {array.dtype}[{', '.join(sizes)}]")
-    for stage, items in program.stages.items():
+    parts = [(("block", "loop")[number % 2], part) for number, part in enumerate(program.parts)]
+    for stage, items in [("start", program.start), *parts, ("finish", program.finish)]:
         lines += [f"{stage}:", *_indented(_Printer(names).lines(items))] if items else []
     return "\n".join(lines)
 

@@ -66,6 +66,11 @@ class Assign:
         return bool(lookups(self.indices)) or self.guard is not None
 
     @property
+    def is_scalar(self) -> bool:
+        """Whether it is of one number, at places that are known."""
+        return not (self.axes or self.scatters or any(lookups(x.indices) for x in self.reads))
+
+    @property
     def points(self) -> int:
         return math.prod(axis.size for axis in self.axes)
 
@@ -142,6 +147,11 @@ class Product:
         return [axis for axis in self.assign.axes if axis not in others]
 
     @property
+    def packs(self) -> int:
+        """How many steps of the depth the left factor holds in a word."""
+        return max(1, 4 // self.left.array.dtype.itemsize)
+
+    @property
     def has_weight(self) -> bool:
         return self.right.array.home == Home.CONSTANT
 
@@ -169,9 +179,11 @@ Item = Assign | Nest | Product | While
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`start`; for each block of steps `before`, `loop` at each step, and `after`; `finish`.
+    """`start`; for each block of steps, its `parts` in turn; and `finish`.
 
     Attributes:
+        parts: the first, third and so on are done for all the steps of a block at once, and those
+            between them are loops that go step by step.
         steps: about how many there will be. The true number is given at run time.
         rows: how many sequences never meet, and so can go to different threads.
         row_axes: which of an array's axes counts those, for the arrays that the program writes.
@@ -181,37 +193,38 @@ class Program:
     results: Sequence[Array]
     steps: int
     start: Sequence[Item]
-    loop: Sequence[Item]
+    parts: Sequence[Sequence[Item]]
     finish: Sequence[Item]
-    before: Sequence[Item] = ()
-    after: Sequence[Item] = ()
     rows: int = 1
     row_axes: Mapping[Array, int] = field(default_factory=dict)
 
     @property
-    def stages(self) -> dict[str, Sequence[Item]]:
-        names = "start", "before", "loop", "after", "finish"
-        return {name: getattr(self, name) for name in names}
+    def blocked(self) -> list[Item]:
+        return [item for part in self.parts[::2] for item in part]
 
     @property
-    def items(self) -> list[Item]:
-        return [item for stage in self.stages.values() for item in stage]
+    def looped(self) -> list[Item]:
+        return [item for part in self.parts[1::2] for item in part]
 
     @property
     def work(self) -> list[Item]:
         """All that is done for each step."""
-        return [*self.before, *self.loop, *self.after]
+        return [item for part in self.parts for item in part]
+
+    @property
+    def items(self) -> list[Item]:
+        return [*self.start, *self.work, *self.finish]
 
     def with_lists(self, change: Callable[[Sequence[Item]], Sequence[Item]]) -> "Program":
-        """With `change` made to each stage, and to the body of each inner loop."""
+        """With `change` made to each list of items, the body of each inner loop too."""
 
         def changed(items: Sequence[Item]) -> Sequence[Item]:
             return change(
                 [While(x.flag, changed(x.body)) if isinstance(x, While) else x for x in items]
             )
 
-        stages: dict = {name: changed(items) for name, items in self.stages.items()}
-        return dataclasses.replace(self, **stages)
+        start, *parts, finish = map(changed, (self.start, *self.parts, self.finish))
+        return dataclasses.replace(self, start=start, parts=parts, finish=finish)
 
     def with_assigns(self, change: Callable[[Assign], Assign]) -> "Program":
         return self.with_lists(lambda items: [_with_assigns(item, change) for item in items])
@@ -225,6 +238,12 @@ def _with_assigns(item: Item, change: Callable[[Assign], Assign]) -> Item:
     if isinstance(item, Nest):
         return dataclasses.replace(item, assigns=tuple(map(change, item.assigns)))
     return item
+
+
+def substituted(item: Item, change: Substitution) -> Item:
+    if isinstance(item, While):
+        return While(change.array(item.flag), [substituted(x, change) for x in item.body])
+    return _with_assigns(item, lambda assign: assign.substituted(change))
 
 
 def walk(items: Iterable[Item]) -> Iterator[Item]:

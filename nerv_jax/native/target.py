@@ -1,5 +1,6 @@
 """The machine that a kernel is made for. Nothing else in the back end looks at the host."""
 
+import ctypes
 import dataclasses
 import functools
 import mmap
@@ -12,12 +13,17 @@ import numpy as np
 
 LINE = 64  # bytes in a cache line
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_AT_HWCAP, _HWCAP_DOT = 16, 1 << 20
 _TRIPLES = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin"}
 
 
 @dataclass(frozen=True)
 class Target:
-    """`processor` and `features` are in LLVM's spelling; `threads` may share a kernel."""
+    """`processor` and `features` are in LLVM's spelling; `threads` may share a kernel.
+
+    Attributes:
+        byte_products: the instructions that multiply int8. "vnni" takes one factor unsigned.
+    """
 
     architecture: str
     system: str
@@ -27,6 +33,7 @@ class Target:
     registers: int
     threads: int = 1
     has_bfloat16_products: bool = False
+    byte_products: str = ""
     page_bytes: int = 4096
 
     @property
@@ -54,7 +61,9 @@ def host() -> Target | None:
         AARCH64, system=sys.platform, threads=cores or 1, page_bytes=mmap.PAGESIZE
     )
     if architecture == "aarch64":  # all have NEON, and LLVM cannot list the features of Apple's
-        return base
+        if sys.platform == "linux" and not ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_DOT:
+            return base
+        return dataclasses.replace(base, features="+neon,+dotprod", byte_products="sdot")
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:
@@ -70,4 +79,5 @@ def host() -> Target | None:
         vector_bytes=64 if is_wide else 32,
         registers=32 if is_wide else 16,
         has_bfloat16_products=is_wide and bool(features.get("avx512bf16")),
+        byte_products="vnni" if features.get("avx512vnni" if is_wide else "avxvnni") else "avx2",
     )

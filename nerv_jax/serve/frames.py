@@ -56,17 +56,22 @@ def padded(frames: np.ndarray, size: int) -> np.ndarray:
 
 
 def joined(parts: Sequence[Part], kinds: Sequence[Any]) -> Part:
-    """Each row's real frames from all parts, in new arrays as long as the longest row."""
+    """Each row's real frames from all parts, in arrays as long as the longest row."""
     if len(parts) == 1:
         outputs, ready = parts[0]
-        return [y[: ready.max()].copy() for y in outputs], ready
-    filled = np.zeros(kinds[0].shape[1], np.int32)
+        return [y[: ready.max()] for y in outputs], ready
+    filled = np.zeros(kinds[0].shape[0], np.int32)
     longest = sum((ready for _, ready in parts), filled).max()
-    results = [np.zeros((longest, *kind.shape[1:]), kind.dtype) for kind in kinds]
+    results = [np.zeros((longest, *kind.shape), kind.dtype) for kind in kinds]
     for outputs, ready in parts:
-        steps, rows = np.nonzero(np.arange(len(outputs[0]))[:, None] < ready)
-        for result, y in zip(results, outputs, strict=True):
-            result[filled[rows] + steps, rows] = y[steps, rows]
+        if np.ptp(filled) == 0:  # the rows are level, and what is not real in a part is zero
+            count = ready.max()
+            for result, y in zip(results, outputs, strict=True):
+                result[filled[0] : filled[0] + count] = y[:count]
+        else:
+            steps, rows = np.nonzero(np.arange(len(outputs[0]))[:, None] < ready)
+            for result, y in zip(results, outputs, strict=True):
+                result[filled[rows] + steps, rows] = y[steps, rows]
         filled += ready
     return results, filled
 

@@ -59,10 +59,13 @@ class Pieces:
         inputs: Sequence[Array],
         lengths: Array,
         ending: Array | None = None,
+        drained: Array | None = None,
     ) -> tuple[list[Array], Array, list[Array]]:
         """The outputs, how many of their frames are ready in each row, and the next state.
 
-        A row that is `ending` also gives what waited, for which the inputs must have room.
+        A row that is `ending` also gives what waited, for which the inputs must have room. Or it
+        gives that over `look_ahead` calls of one frame that is not real, which `drained` counts
+        from 1; the caller then clears its state.
         """
         fresh = self._first_state(params, lengths.shape[0])
         old = jax.tree.unflatten(jax.tree.structure(fresh), state)
@@ -78,11 +81,18 @@ class Pieces:
         }
         arrays = [held.get(given.name, x) for given, x in zip(self.inputs, inputs, strict=True)]
         steps = next(x.shape[0] for g, x in zip(self.inputs, inputs, strict=True) if g.axis)
-        arrays += [jnp.broadcast_to(seen[None], (steps, *seen.shape))] * len(self._clocks)
+        clock, now = seen, seen
+        if drained is not None:
+            now = seen + jnp.maximum(drained - 1, 0)
+            clock = jnp.stack([now, seen], -1).astype(float)
+        arrays += [jnp.broadcast_to(clock[None], (steps, *clock.shape))] * len(self._clocks)
 
         borders, counts = {}, {}
         for lag in {0, *self._clocks}:
             first, stop = jnp.maximum(seen - lag, 0), jnp.maximum(seen + lengths - lag, 0)
+            if lag and drained is not None:
+                first = jnp.clip(now - lag, 0, seen)
+                stop = jnp.clip(seen + lengths + drained - lag, 0, seen + lengths)
             if lag and ending is not None:
                 stop = jnp.where(ending, seen + lengths, stop)
             counts[lag] = stop - first if lag else lengths

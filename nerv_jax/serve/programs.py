@@ -1,30 +1,22 @@
-"""The compiled programs that all streams of one model share."""
+"""What all streams of one model share: the kernel and its weights, or XLA's programs."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
+from nerv_jax.compiler.packed import PackedStep, PackedWeights
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.param_checks import needed_params
+from nerv_jax.native.program import Product
 from nerv_jax.params.repo import ParamRepo
+from nerv_jax.serve.kernels import Recipe, kernel_for
 from nerv_jax.serve.outline import Outline
 from nerv_jax.serve.pieces import Pieces
-from nerv_jax.serve.single import SingleStep, kinds_of, may_be_native
-
-if TYPE_CHECKING:
-    from nerv_jax.compiler.packed import DirectCall
-
-# The lengths of piece that are compiled. Any other is cut up, or padded by less than half.
-_SIZES = (256, 64, 16, 4, 1)
-
-
-def piece_size(frames: int) -> int:
-    """The compiled length with which to begin on so many frames."""
-    return next(size for size in _SIZES if 2 * frames > size)
 
 
 @runtime_checkable
@@ -42,53 +34,65 @@ class Served(Protocol):
 
 
 class Programs:
-    """A model's `Pieces` for one batch size, on NumPy arrays. It holds no state of a stream."""
+    """A model's `Pieces` for one batch size. It holds no state of a stream.
 
-    def __init__(self, model: Served, outputs: tuple[str, ...] | None, batch: int) -> None:
-        outline, self.pieces, self._advance = _traced(model.network, outputs)
-        wiring = model.network.wiring
-        params = needed_params(wiring, outline.param_layers, model.device_params)
-        self.batch = batch
-        self._single, self.state_kinds, self.output_kinds = _for_one_frame(
-            self.pieces, kinds_of(params), batch, may_be_native(params)
-        )
-        self._params, self._weights = params, self._single.prepare(params)
-        self._is_direct = self._single.is_direct and not self.pieces.look_ahead
-        if not self._is_direct:  # so that the first frame does not wait for the compiler
-            self.advance(self.first_state(), self.blank(1), np.zeros(batch, np.int32))
+    Attributes:
+        weights: those of the native kernel, or the reason why there is none.
+        advance: `Pieces.advance` for XLA, on this model's parameters.
+    """
 
-    def first_state(self) -> list[np.ndarray]:
-        return [np.zeros(kind.shape, kind.dtype) for kind in self.state_kinds.values()]
-
-    def blank(self, steps: int) -> list[np.ndarray]:
-        """Inputs of zeros."""
-        return _blank(self.pieces, steps, self.batch)
-
-    def direct(self) -> "DirectCall | None":
-        """A caller for one stream, if a frame needs no XLA. Its last frame is the lengths."""
-        return self._single.direct(self._weights) if self._is_direct else None
-
-    def advance(
+    def __init__(
         self,
-        state: Sequence[Any],
-        inputs: Sequence[np.ndarray],
-        lengths: np.ndarray,
-        ending: np.ndarray | None = None,
-    ) -> tuple[list[np.ndarray], np.ndarray, list[Any]]:
-        """As `Pieces.advance`. The state is left where it was computed."""
-        steps = next(len(x) for x, g in zip(inputs, self.pieces.inputs, strict=True) if g.axis)
-        if steps == 1 and ending is None:
-            state, outputs = self._single.run(self._weights, state, [*inputs, lengths])
-            ready = outputs.pop() if self.pieces.look_ahead else lengths
-        else:
-            outputs, ready, state = self._advance(self._params, state, inputs, lengths, ending)
-        ready = np.asarray(ready) if self.pieces.look_ahead else lengths
-        return list(map(np.asarray, outputs)), ready, list(state)
+        model: Served,
+        outputs: tuple[str, ...] | None,
+        batch: int,
+        precision: str,
+        threads: int | None,
+    ) -> None:
+        outline, self.pieces, advance = traced(model.network, outputs)
+        params = needed_params(model.network.wiring, outline.param_layers, model.device_params)
+        self.batch, self.advance = batch, functools.partial(advance, params)
+        self._recipe = Recipe.of(params, precision, threads)
+        kernel, self.state_kinds, self.output_kinds = _for_one_frame(
+            self.pieces, self._recipe, batch
+        )
+        self.weights: PackedWeights | str = (
+            kernel if isinstance(kernel, str) else kernel.packed(list(params.values()))
+        )
+
+    def describe(self) -> str:
+        if isinstance(self.weights, str):
+            size = sum(kind.size * kind.dtype.itemsize for _, kind in self._recipe.kinds)
+            return (
+                f"XLA runs it, as there is no native kernel: {self.weights}\n"
+                f"products: float32, with XLA's own threads\nweights: {size:,} bytes"
+            )
+        kernel = self.weights.step.kernel
+        products = Counter(map(_described, kernel.tilings))
+        lines = [f"one native kernel, {kernel.summary()}"]
+        lines += [f"product {text}{f' ({n} times)' * (n > 1)}" for text, n in products.items()]
+        if self._recipe.exact:
+            lines.append(f"exact, as fixed transforms: {', '.join(sorted(self._recipe.exact))}")
+        return "\n".join([*lines, f"weights: {self.weights.bytes:,} bytes"])
+
+
+def _described(product: Product) -> str:
+    sizes = (axis.size for axis in (*product.heads, *product.depth, product.width))
+    dtype = "bfloat16" if product.rounds else product.right.dtype.name
+    return f"{list(sizes)} in {dtype}"
+
+
+def blank(pieces: Pieces, lead: tuple[int, ...], batch: int) -> list[np.ndarray]:
+    """Inputs of zeros. `lead` goes ahead of those that have a time axis."""
+    return [
+        np.zeros(lead * bool(given.axis) + (batch, *given.frame), given.dtype)
+        for given in pieces.inputs
+    ]
 
 
 # These two never see the parameters' values, so a model with new ones compiles nothing.
 @functools.lru_cache(maxsize=32)
-def _traced(network: Network, outputs: tuple[str, ...] | None) -> tuple[Outline, Pieces, Any]:
+def traced(network: Network, outputs: tuple[str, ...] | None) -> tuple[Outline, Pieces, Any]:
     outline = Outline(network, outputs)
     pieces = Pieces(outline, Tuning())
     return outline, pieces, jax.jit(pieces.advance)
@@ -96,21 +100,22 @@ def _traced(network: Network, outputs: tuple[str, ...] | None) -> tuple[Outline,
 
 @functools.lru_cache(maxsize=32)
 def _for_one_frame(
-    pieces: Pieces, params: Any, batch: int, native: bool
-) -> tuple[SingleStep, dict[str, Any], list[Any]]:
+    pieces: Pieces, recipe: Recipe, batch: int
+) -> tuple[PackedStep | str, dict[str, Any], list[Any]]:
+    """The kernel's frames are the inputs, whether each row's is real, and `drained`. Its last
+    output says whether each row's outputs are ready. Only look-ahead needs these last two."""
+    count = len(pieces.inputs)
+
+    @jax.jit  # so that it is traced once
     def step(params: Any, state: Sequence[Any], frames: Sequence[Any]) -> tuple[Any, Any]:
-        outputs, ready, state = pieces.advance(params, state, frames[:-1], frames[-1])
-        return state, [*outputs, ready] if pieces.look_ahead else outputs
+        inputs = [x[None] if g.axis else x for g, x in zip(pieces.inputs, frames, strict=False)]
+        drained = frames[-1] if pieces.look_ahead else None
+        outputs, ready, state = pieces.advance(params, state, inputs, frames[count], None, drained)
+        return state, [y[0] for y in outputs] + [ready] * bool(pieces.look_ahead)
 
-    kinds = pieces.state_kinds(dict(params), batch)
-    frames = [*_blank(pieces, 1, batch), np.zeros(batch, np.int32)]
-    arguments = dict(params), list(kinds.values()), frames
-    outputs = jax.eval_shape(step, *arguments)[1][: -1 if pieces.look_ahead else None]
-    return SingleStep(step, arguments, native=native), kinds, outputs
-
-
-def _blank(pieces: Pieces, steps: int, batch: int) -> list[np.ndarray]:
-    return [
-        np.zeros((steps,) * bool(given.axis) + (batch, *given.frame), given.dtype)
-        for given in pieces.inputs
-    ]
+    kinds = pieces.state_kinds(dict(recipe.kinds), batch)
+    states = list(kinds.values())
+    frames = blank(pieces, (), batch) + [np.zeros(batch, np.int32)] * (1 + bool(pieces.look_ahead))
+    outputs = jax.eval_shape(step, dict(recipe.kinds), states, frames)[1]
+    outputs = outputs[: -1 if pieces.look_ahead else None]
+    return kernel_for(step, recipe, states, frames), kinds, outputs

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nerv_jax.errors import DataError, check_count, check_kind, listing
+from nerv_jax.compiler.quantising import PRECISIONS
+from nerv_jax.errors import DataError, check_choice, check_count, check_kind, listing
+from nerv_jax.native.pool import MOST_THREADS
 from nerv_jax.serve import frames
-from nerv_jax.serve.programs import Programs, Served, piece_size
-
-_MOST_DIRECT = 4  # frames that are sooner run one by one than handed to XLA
+from nerv_jax.serve.programs import Programs, Served
+from nerv_jax.serve.roads import NativeRoad, XlaRoad
 
 
 class Stream:
@@ -25,21 +26,30 @@ class Stream:
     ((3, 2), (1, 2))
     """
 
-    _state: list[Any]
-
     def __init__(
-        self, model: Served, batch_size: int | None = None, *, outputs: Sequence[str] | None = None
+        self,
+        model: Served,
+        batch_size: int | None = None,
+        precision: str | None = None,
+        threads: int | None = None,
+        *,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         check_kind("model", model, Served, "a Model")
-        if batch_size is not None:
-            check_count("batch_size", batch_size)
+        for name, count in (("batch_size", batch_size), ("threads", threads)):
+            if count is not None:
+                check_count(name, count)
+        precision = "float32" if precision is None else precision
+        check_choice("precision", precision, PRECISIONS)
         ports = None if outputs is None else (outputs,) if isinstance(outputs, str) else (*outputs,)
-        batch = int(batch_size or 1)
-        self._opener = functools.partial(Stream, model, batch_size, outputs=ports)
-        self._programs: Programs = model.compiled(Programs, ports, batch)
+        batch, threads = int(batch_size or 1), threads and min(int(threads), MOST_THREADS)
+        self._opener = functools.partial(
+            Stream, model, batch_size, precision, threads, outputs=ports
+        )
+        self._programs: Programs = model.compiled(Programs, ports, batch, precision, threads)
         self._rows = () if batch_size is None else (batch,)
-        self._ready, self._ones = np.zeros(batch, np.int32), np.ones(batch, np.int32)
-        self._start(self._programs.first_state())
+        self._ready: np.ndarray | int = 0
+        self._open()
 
     def __call__(self, *inputs: Any, lengths: Any = None) -> Any:
         """Take any number of frames, and give those that are ready: an array an output.
@@ -49,48 +59,42 @@ class Stream:
                 `[frames, batch, ...]`. A per-sequence input comes with every piece.
             lengths: `[batch]`, how many of the frames are real in each row. 0 pauses a row.
         """
-        programs, x = self._programs, inputs[0] if len(inputs) == 1 and lengths is None else None
-        if type(x) is np.ndarray and x.shape == self._plain_frame and x.dtype.kind == "f":
-            outputs, self._ready = self._run_directly([x, self._ones]), self._ones
-            return self._given(outputs)
-        arrays, steps, counts = frames.checked(programs.pieces.inputs, inputs, lengths, self._rows)
-        parts, done = [], 0
-        while done < steps:
-            size = piece_size(steps - done)
-            size = 1 if self._direct and size <= _MOST_DIRECT else size
-            piece = [
-                frames.padded(x[done : done + size], size) if given.axis else x
-                for given, x in zip(programs.pieces.inputs, arrays, strict=True)
-            ]
-            parts.append(self._advance(piece, np.minimum(np.maximum(counts - done, 0), size), size))
-            done += size
-        return self._joined(parts)
+        shortcut = self._shortcut if lengths is None and len(inputs) == 1 else None
+        if shortcut and (found := shortcut(inputs[0])) is not None:
+            if type(found) is list:
+                return self._joined(found)
+            self._ready = len(found)
+            return found
+        checked = frames.checked(self._programs.pieces.inputs, inputs, lengths, self._rows)
+        return self._joined(self._road.advance(*checked))
 
     def flush(self, rows: Any = None) -> Any:
         """End the sequence, or those of `rows`, and give the frames that waited for look-ahead.
 
         The next frame of such a row starts a new sequence.
         """
-        programs, ending = self._programs, frames.chosen_rows(rows, self._programs.batch)
-        if not self.look_ahead:
-            self.reset(ending)
-            return self._joined([])
-        blank, none = programs.blank(self.look_ahead), np.zeros(programs.batch, np.int32)
-        outputs, ready, self._state = programs.advance(self._state, blank, none, ending)
-        return self._joined([(outputs, ready)])
+        ending = frames.chosen_rows(rows, self._programs.batch)
+        parts = self._road.drain(ending) if self.look_ahead else []
+        self.reset(ending)
+        return self._joined(parts)
 
     def reset(self, rows: Any = None) -> None:
         """Drop the sequence, or those of `rows`, with any frames that wait."""
         chosen, state = frames.chosen_rows(rows, self._programs.batch), list(self.state.values())
         for array in state:
             array[chosen] = 0
-        self._keep(state)
+        self._road.set_state(state)
+
+    def describe(self) -> str:
+        """What runs where and in which precision, and why if there is no native kernel."""
+        return self._programs.describe()
 
     def copy(self) -> "Stream":
         """A stream that goes on from here by itself."""
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
-        twin._start(self._state)
+        twin._open()
+        twin._road.set_state(self._road.state)
         return twin
 
     __copy__ = copy
@@ -112,7 +116,7 @@ class Stream:
     @property
     def ready(self) -> np.ndarray:
         """`[batch]`: how many frames of the last result are real in each row. The rest are 0."""
-        return self._ready.copy()
+        return np.full(self._programs.batch, self._ready, np.int32)
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -120,7 +124,7 @@ class Stream:
 
         All zeros start a sequence. The names are those of `export(..., streaming=True)`.
         """
-        return dict(zip(self._programs.state_kinds, map(np.array, self._state), strict=True))
+        return dict(zip(self._programs.state_kinds, map(np.array, self._road.state), strict=True))
 
     @state.setter
     def state(self, arrays: Mapping[str, Any]) -> None:
@@ -137,52 +141,36 @@ class Stream:
                     f"{kind.dtype}{list(kind.shape)}, with the batch first. {repair}"
                 )
         given = {name: given[name].astype(kind.dtype) for name, kind in kinds.items()}
+        for row in np.flatnonzero(given["state.seen"] < 0):
+            raise DataError(
+                f"Row {row} of the state has a negative state.seen, as an exported file marks one "
+                "that was given a bad id. Zero all the arrays of that row, to start it anew."
+            )
         # A row that has seen no frame would start anew, and drop what it was given.
         is_given = np.any([x.reshape(len(x), -1).any(axis=1) for x in given.values()], axis=0)
-        for row in np.flatnonzero(is_given & (given["state.seen"] <= 0)):
+        for row in np.flatnonzero(is_given & (given["state.seen"] == 0)):
             if self._programs.pieces.keeps_frames:
                 raise DataError(
                     f"Row {row} of the state has seen no frame, but is not all zeros. A network "
                     "with splices or delays starts from zeros, or from a state that a stream gave."
                 )
             given["state.seen"][row] = 1
-        self._keep(list(given.values()))
+        self._road.set_state(list(given.values()))
 
     def __repr__(self) -> str:
         batch = self._rows[0] if self._rows else None
         return f"Stream(batch_size={batch}, look_ahead={self.look_ahead})"
 
-    def _start(self, state: list[Any]) -> None:
-        self._direct, (first, *others) = self._programs.direct(), self._programs.pieces.inputs
-        # One frame of this shape needs no further check, and goes straight to the kernel.
-        is_plain = self._direct and first.width and not (first.port or others)
-        self._plain_frame = (1, *self._rows, first.width) if is_plain else None
-        self._keep(state)
-
-    def _keep(self, state: list[Any]) -> None:
-        """The kernel writes to its own arrays. No other array of a state is ever written to."""
-        self._state = self._direct.states if self._direct else state
-        for own, array in zip(self._state, state, strict=True) if self._direct else ():
-            own[...] = array
-
-    def _advance(self, piece: list[np.ndarray], lengths: np.ndarray, size: int) -> frames.Part:
-        if self._direct and size == 1:
-            return self._run_directly([*piece, lengths]), lengths
-        outputs, ready, state = self._programs.advance(self._state, piece, lengths)
-        self._keep(state)
-        return outputs, ready
-
-    def _run_directly(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        assert self._direct
-        for own, array in zip(self._direct.frames, arrays, strict=True):
-            own[...] = array
-        self._direct.run()
-        return [y.copy() for y in self._direct.outputs]
+    def _open(self) -> None:
+        programs, weights = self._programs, self._programs.weights
+        self._road = (
+            XlaRoad(programs) if isinstance(weights, str) else NativeRoad(programs, weights)
+        )
+        self._shortcut = (
+            self._road.shortcut(self._rows) if isinstance(self._road, NativeRoad) else None
+        )
 
     def _joined(self, parts: list[frames.Part]) -> Any:
         outputs, self._ready = frames.joined(parts, self._programs.output_kinds)
-        return self._given(outputs)
-
-    def _given(self, outputs: list[np.ndarray]) -> Any:
         outputs = outputs if self._rows else [y[:, 0] for y in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

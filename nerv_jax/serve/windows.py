@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -32,7 +33,8 @@ class Window(SequenceLayer):
 
     Attributes:
         lags: of the source and of the output, in a stream. The port `clock` then holds the number
-            of frames that the stream had taken before this piece.
+            of frames that the stream had taken before this piece. While a stream is drained, that
+            counts on past the end, and a second number is the end.
     """
 
     dim: int
@@ -69,6 +71,9 @@ class Window(SequenceLayer):
         if self.lags:
             seen = clock[0, :, 0].astype(jnp.int32)
             first, own_first = (jnp.maximum(seen - lag, 0) for lag in self.lags)
+            if clock.shape[-1] > 1:
+                end = clock[0, :, 1].astype(jnp.int32)
+                first, own_first = jnp.minimum(first, end), jnp.minimum(own_first, end)
         if self.kept:
             line = jnp.concatenate([state.swapaxes(0, 1), line])
             state = _take(line, count[None] + jnp.arange(self.kept)[:, None]).swapaxes(0, 1)
@@ -83,8 +88,11 @@ class Window(SequenceLayer):
 
 def _take(line: Array, steps: Array) -> Array:
     """`line[steps[t, b, ...], b]`."""
-    slots = jnp.arange(line.shape[1]).reshape(1, -1, *[1] * (steps.ndim - 2))
-    return line.at[steps, slots].get(mode="clip", wrap_negative_indices=False)
+
+    def one_slot(frames: Array, own: Array) -> Array:
+        return frames.at[own].get(mode="clip", wrap_negative_indices=False)
+
+    return jax.vmap(one_slot, 1, 1)(line, steps)  # so the compiler sees that slots never meet
 
 
 class Retiming:

@@ -192,6 +192,9 @@ WIDER = {
     "whole sum": lambda w, a, b: a * jnp.tanh((a * b).mean()),
     "complex": lambda w, a, b: ((a + 1j * b) @ (square(w, a) * (1 + 2j))).imag / 2,
     "complex functions": lambda w, a, b: abs(jnp.exp(1j * a - b * b) / (2 + b * 1j) ** 2 + 1) - 1,
+    "fft": lambda w, a, b: jnp.fft.irfft(jnp.fft.rfft(a, 2 * a.shape[1]) * 1j)[:, ::2] + b,
+    "long fft": lambda w, a, b: widened(abs(jnp.fft.ifft(jnp.fft.rfft(a, 144), 130) + 1), b),
+    "one number": lambda w, a, b: a * jnp.tanh(b[0, 0]) + jnp.exp(-(a[0, 0] ** 2)),
     "empty": lambda w, a, b: a[:, :0] @ w(0, a.shape[1]) + jnp.concatenate([b[:, :0], b], -1),
     "cumsum": lambda w, a, b: (jnp.cumsum(a, -1) + lax.cumsum(b, 1, True)) / a.shape[1],
     "strides": lambda w, a, b: b + jnp.repeat(a[:, ::2], 2, -1)[:, : a.shape[1]],
@@ -227,6 +230,7 @@ WIDER_KINKED = {
         jax.vmap(lambda x, y: x.at[(y * 4 + 0.3).astype(int)].add(y))(a, b) / 2
     ),
     "argmax": lambda w, a, b: b * jax.nn.one_hot(ramped(a).argmax(-1), a.shape[1], dtype=a.dtype),
+    "top": lambda w, a, b: b + widened(lax.top_k(ramped(jnp.tile(a, 10)), 9)[0], a) / 4,
     "sort": lambda w, a, b: b + widened(jnp.sort(ramped(few(w, a))), a),
     "integer product": lambda w, a, b: (
         b + (((a > 0.1) * 1001 @ jnp.ones((a.shape[1], 1), int)) % 7).astype(a.dtype) / 7

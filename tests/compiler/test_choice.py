@@ -57,7 +57,7 @@ def test_a_flax_cell_runs_natively_by_changing_one_word(kind):
     ("term", "reason"),
     [
         (lambda h: jnp.sort(jnp.tile(h, 5))[:, :8], "it has no sort"),
-        (lambda h: jnp.fft.fft(h).real, "it has no fft"),
+        (lambda h: lax.lgamma(h), "it has no lgamma"),
         (lambda h: jnp.tanh(h * 1j).imag, "tanh of complex64"),
         (lambda h: (jax.debug.print(""), h)[1], "it has an effect"),
     ],
@@ -198,7 +198,7 @@ def test_a_carried_array_is_written_in_place():
             XS[:2].reshape(8, 8), XS
         )[0].block_until_ready()
     assert len(kernels) == 2
-    assert all(a.points < XS.size for k in kernels for a in assigns(k.program.loop) if not a.how)
+    assert all(a.points < XS.size for k in kernels for a in assigns(k.program.work) if not a.how)
 
 
 def test_nj_describe_gives_each_loop_and_the_users_line_of_a_refusal():

@@ -157,7 +157,7 @@ def between_guards(kernel, arguments, steps, reverse):
             return 1
 
         address = ctypes.cast(start, ctypes.c_void_p).value
-        calls.bound(machine.loaded(kernel).address, steps, flags, arrays, address)()
+        calls.Call(machine.loaded(kernel).address, arrays, flags).run(steps, address)
         for helper in helpers:
             if not at_end:
                 helper.start()

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 from nerv_jax.compiler import choice
-from nerv_jax.native import calls, machine
+from nerv_jax.native import calls, machine, target
 from nerv_jax.native.emit.kernels import module_of
 from nerv_jax.native.interpreter import interpret
 from nerv_jax.native.target import AARCH64
 from tests.compiler.generated_steps import NATIVE, Case, assert_agrees
 from tests.native import test_arithmetic
 from tests.native.harness import WAYS, buffers, on_machine, running_with
+from tests.serve import test_kernel
 
 EMULATOR, COMPILER = "qemu-aarch64", "aarch64-linux-gnu-gcc"
 NAMES = list(NATIVE)
@@ -74,3 +75,18 @@ def test_a_threaded_kernel_compiles_for_each_system(system):
     ):
         assert_agrees(Case([("gates", 1, 2)], width=20), "native")
     assert set(magic) == {b"\x7fELF" if system == "linux" else b"\xcf\xfa\xed\xfe"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("precision", "changes"),
+    [
+        ("bfloat16", {}),
+        ("int8", {}),
+        ("int8", {"features": "+neon,+dotprod", "byte_products": "sdot"}),
+    ],
+)
+def test_a_streams_narrow_products(tmp_path, precision, changes):
+    with on_machine("columns", 2, AARCH64, **changes):
+        run = functools.partial(emulated, tmp_path)
+        test_kernel.assert_products_agree(target.host(), run, precision, *test_kernel.PRODUCTS[0])

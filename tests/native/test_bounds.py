@@ -107,7 +107,7 @@ def test_a_program_that_would_leave_an_array_is_not_compiled():
     builder = Builder()
     builder.assign(result, builder.view(contents(given), (4,), lambda i: (i[0] + 1,)))
     with pytest.raises(IndexError, match=r"4 values by 1\.\.4"):
-        check_bounds(Kernel(Program([given], [result], 2, [], builder.items, []), AARCH64))
+        check_bounds(Kernel(Program([given], [result], 2, [], [builder.items], []), AARCH64))
 
 
 def test_lengths_and_directions_share_their_code():

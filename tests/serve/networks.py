@@ -1,10 +1,13 @@
 """Small networks of every family that is served, and inputs for them."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import nerv_jax as nj
+from nerv_jax.serve.kernels import Recipe
 from nerv_jax.serve.outline import Outline
 from nerv_jax.toolkits.paddle.layers.groups import PaddleConstant
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleContext
@@ -140,3 +143,20 @@ def sequence(model, seed, length):
 
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
+
+
+def is_native(stream):
+    return stream.describe().startswith("one native kernel")
+
+
+def on_road(model, road, *arguments, **options):
+    """A stream that surely takes the road "native" or "xla"."""
+    if road == "native":
+        stream = model.stream(*arguments, **options)
+        assert is_native(stream), stream.describe()
+        return stream
+    plain = Recipe.of
+    with mock.patch.object(Recipe, "of", lambda *x: plain(*x)._replace(obstacle="a test asks")):
+        stream = nj.Model(model.network, model.params).stream(*arguments, **options)
+    assert stream.describe().startswith("XLA runs it")
+    return stream

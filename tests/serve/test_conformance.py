@@ -10,7 +10,7 @@ from nerv_jax.errors import UsageError
 from nerv_jax.serve.outline import Outline
 from tests import conformance
 from tests.exporting.runtimes import as_given, frame_by_frame, opened, refusal
-from tests.serve.networks import as_tuple
+from tests.serve.networks import as_tuple, on_road
 from tests.support import L, assert_close
 from tests.toolkits.paddle.support import as_batch
 
@@ -49,7 +49,7 @@ def test_speech_models_stream(case):
         with pytest.raises(UsageError, match="cannot stream"):
             model.stream()
         return
-    stream = model.stream(outputs=all_outputs(model))
+    stream = on_road(model, "native", outputs=all_outputs(model))
     pieces = [stream(*(x[t : t + 1] for x in inputs)) for t in range(len(expected))]
     got = np.concatenate([np.hstack(as_tuple(piece)) for piece in (*pieces, stream.flush())])
     assert_close(got, expected, case["tolerance"])

@@ -15,7 +15,7 @@ from nerv_jax.toolkits.paddle.layers.costs import PaddleCTC
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleBatchNorm
 from tests.exporting.runtimes import as_given, frame_by_frame, opened, refusal
 from tests.promises.test_stored_layers import SAMPLES
-from tests.serve.networks import STREAMING, WHOLE
+from tests.serve.networks import STREAMING, WHOLE, on_road
 from tests.support import L, assert_close, normal, random_params
 
 REFUSED = """Attention Bidirectional CRF CTC MultiBasis PaddleBatchNorm PaddleCRF PaddleCTC
@@ -77,7 +77,7 @@ def test_it_streams_or_is_refused_by_name(name):
     ports = [port for port in expected if not refusals[port]]
     arrays = {given: as_given(inputs, given) for given in Outline(model.network, ports).inputs}
     lengths = np.full(2, len(inputs[0]))
-    joined = frame_by_frame(model.stream(2, outputs=ports), arrays, lengths)
+    joined = frame_by_frame(on_road(model, "native", 2, outputs=ports), arrays, lengths)
     assert_close(dict(zip(ports, joined, strict=True)), {port: expected[port] for port in ports})
 
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import nerv_jax as nj
 from nerv_jax.errors import DataError, UsageError
+from nerv_jax.native import machine
 from tests.serve import networks
-from tests.serve.networks import STREAMING, as_tuple, sequence
+from tests.serve.networks import STREAMING, as_tuple, on_road, sequence
 from tests.support import L, assert_close, chain, normal, random_params
 
 model_of = functools.cache(networks.model_of)
@@ -36,12 +37,18 @@ def in_pieces(stream, inputs, sizes):
     return tuple(map(np.concatenate, zip(*results, strict=True)))
 
 
+@functools.cache
+def stream_of(name, road, batch_size=None):
+    return on_road(model_of(name), road, batch_size)
+
+
+@pytest.mark.parametrize("road", ["native", "xla"])
 @pytest.mark.parametrize("name", families(STREAMING))
 @settings(max_examples=10)
 @given(sizes=st.lists(st.integers(0, 5), max_size=5), seed=st.integers(0, 9))
-def test_the_pieces_equal_the_whole_sequence(name, sizes, seed):
+def test_the_pieces_equal_the_whole_sequence(name, road, sizes, seed):
     model = model_of(name)
-    stream, inputs = model.stream(), sequence(model, seed, sum(sizes))
+    stream, inputs = stream_of(name, road).copy(), sequence(model, seed, sum(sizes))
     # One long companion, so that all examples are padded alike and compile once.
     columns = zip(inputs, sequence(model, 0, 32), strict=True)
     expected = as_tuple(model.predict(*columns)[0])
@@ -50,12 +57,13 @@ def test_the_pieces_equal_the_whole_sequence(name, sizes, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["splices", "cycle", "language", "own cell"])
+@pytest.mark.parametrize("road", ["native", "xla"])
+@pytest.mark.parametrize("name", ["splices", "context", "cycle", "language", "own cell"])
 @settings(max_examples=8)
 @given(seed=st.integers(0, 1000))
-def test_rows_start_pause_and_end_on_their_own(name, seed):
+def test_rows_start_pause_and_end_on_their_own(name, road, seed):
     model, rng = model_of(name), np.random.default_rng(seed)
-    stream = model.stream(3)
+    stream = stream_of(name, road, 3).copy()
     sources = [sequence(model, seed + row, 32) for row in range(3)]
     taken, given_back = [0] * 3, [[] for _ in range(3)]
 
@@ -176,21 +184,23 @@ def test_a_layer_that_needs_the_whole_sequence_is_refused_by_name(network, name)
 def test_the_ports_before_such_a_layer_stream():
     network = chain(L.Affine(3, 2), L.Pool())
     model, x = nj.Model(network, random_params(network)), normal(0, 1, 3)
-    assert_close(model.stream(outputs=["layer1"])(x), model(x, outputs=["layer1"]))
+    assert_close(model.stream(outputs=["layer1"])(x), model.predict([x], outputs=["layer1"])[0])
 
 
 @pytest.mark.slow
-def test_any_lengths_compile_a_few_programs_and_memory_is_flat(caplog):
+@pytest.mark.parametrize("road", ["native", "xla"])
+def test_no_new_length_compiles_and_memory_is_flat(caplog, monkeypatch, road):
     model = model_of("splices")
-    stream, (x,) = model.stream(), sequence(model, 0, 700)
-    assert_close(in_pieces(stream, [x], [1, 4, 16, 64, 256, 359]), (model(x),))
+    stream, (x,) = on_road(model, road), sequence(model, 0, 700)
+    assert_close(in_pieces(stream, [x], [1, 4, 16, 64, 256, 359]), (model.predict([x])[0],))
+    monkeypatch.setattr(machine, "object_code", None)
     tracemalloc.start()
     with jax.log_compiles():
         for size in range(700):
             stream(x[:size])
             if size == 100:
                 early, arrays = tracemalloc.get_traced_memory()[0], len(jax.live_arrays())
-        nj.Model(model.network, random_params(model.network, 1)).stream()(x)
+        on_road(nj.Model(model.network, random_params(model.network, 1)), road)(x)
     grown = tracemalloc.get_traced_memory()[0] - early
     tracemalloc.stop()
     assert "Compiling" not in caplog.text
@@ -203,7 +213,7 @@ def test_streams_run_in_threads(name):
     model = model_of(name)
 
     def work(seed):
-        return in_pieces(model.stream(), sequence(model, seed, 200), [1] * 200)
+        return in_pieces(on_road(model, "native"), sequence(model, seed, 200), [1] * 200)
 
     expected = list(map(work, range(4)))
     with ThreadPoolExecutor(4) as pool:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nerv_jax as nj
+from nerv_jax.decode import sampling
 from nerv_jax.decode.language import logit_port
 from nerv_jax.errors import DataError
 from tests.serve.networks import own_cell
@@ -24,7 +25,9 @@ NETWORKS = {
     "tied": lambda: nj.language_model(7, 5, 1, tied=True),
     "own cell": lambda: chain(L.Embedding(7, 3), own_cell(), L.Affine(4, 7)),
     "wired": wired,
-    "not native": lambda: chain(L.Embedding(7, 7), L.GRU(7, 7), L.Lambda(jnp.sort), L.GRU(7, 7)),
+    "not native": lambda: chain(
+        L.Embedding(7, 7), L.GRU(7, 7), L.Lambda(jax.lax.lgamma), L.GRU(7, 7)
+    ),
     "threads": lambda: nj.language_model(4000, 150, 1),
 }
 
@@ -56,6 +59,8 @@ def test_scores_and_carries_are_those_of_apply(name):
         got, wanted = nj.next_token(model, tokens, expected), plain(model, tokens, carry)
         assert_close(got, wanted, 1e-4)
         carry, expected = (jax.tree.map(lambda x: x[::-1], own[1]) for own in (got, wanted))
+        is_from_kernel = all(type(x) is np.ndarray for x in jax.tree.leaves(got[1]))
+        assert is_from_kernel == (name != "not native")
 
 
 @pytest.mark.slow
@@ -94,6 +99,16 @@ def test_it_may_be_traced_exported_and_differentiated():
         for step in (nj.next_token, plain)
     )
     assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("top_k", [3, 7])
+def test_sampling_is_one_native_loop(top_k):
+    model, forced = model_of("tied"), np.full(16, -1)
+    draw = functools.partial(sampling._draw, model.network, logit_port(model), top_k)
+    text = nj.describe(
+        lambda: draw(dict(model.params), forced, -1, np.zeros(7), 1.0, jax.random.key(0))
+    )
+    assert "forward loop: native" in text and "portable" not in text
 
 
 @pytest.mark.slow

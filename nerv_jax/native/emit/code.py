@@ -11,6 +11,7 @@ import numpy as np
 from nerv_jax.native.terms import BFLOAT16, BOOL, INT32, INT64
 
 POINTER = np.dtype(object)
+_INT8, _INT16 = np.dtype("int8"), np.dtype("int16")
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _RELATIONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 
@@ -233,6 +234,32 @@ class Code:
         first = values[0]
         return self.call(f"llvm.{name}.{_suffix(first)}", (first.dtype, first.lanes), *values)
 
+    def byte_products(self, how: str, total: Value, first: Value, second: Value) -> Value:
+        """`total` plus the products of the four bytes of each word, by `Target.byte_products`."""
+        lanes, bits, kind = total.lanes, 32 * total.lanes, (INT32, total.lanes)
+        first, second = (self.spread(x, lanes) for x in (first, second))
+        a, b = (self.bitcast(x, _INT8) for x in (first, second))
+        if how == "vnni":
+            # LLVM took the bytes as words at first, and still reads that spelling.
+            return self.call(f"llvm.x86.avx512.vpdpbusd.{bits}", kind, total, first, second)
+        if how == "sdot":
+            return self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, a, b)
+        if how == "avx2" and bits == 512:
+            halves = (range(n, n + 8) for n in (0, 8))
+            parts = ([self.shuffle(x, x, half) for x in (total, first, second)] for half in halves)
+            low, high = (self.byte_products(how, *own) for own in parts)
+            return self.shuffle(low, high, range(16))
+        if how == "avx2" and bits == 256:  # with no -128 among them, the pairs cannot saturate
+            b = self.call("llvm.x86.avx2.psign.b", (_INT8, 32), b, a)
+            pairs = self.call(
+                "llvm.x86.avx2.pmadd.ub.sw", (_INT16, 16), self.select(a < 0, -a, a), b
+            )
+            return total + self.call(
+                "llvm.x86.avx2.pmadd.wd", kind, pairs, self.constant(1, _INT16, 16)
+            )
+        wide = self.cast(self.cast(a, _INT16) * self.cast(b, _INT16), INT32)
+        return sum((self.shuffle(wide, wide, range(n, 4 * lanes, 4)) for n in range(4)), total)
+
     def pair_products(self, total: Value, first: Value, second: Value) -> Value:
         """`total` plus the products of both bfloat16 halves of each word, with AVX-512."""
         halves = (self.bitcast(self.spread(x, total.lanes), BFLOAT16) for x in (first, second))
@@ -330,9 +357,9 @@ class Code:
         """What was there before."""
         return self._emit(f"atomicrmw add {pointer}, i64 {amount} {order}", INT64, 1)
 
-    def atomic_exchange(self, pointer: Value, old: Value, new: Value) -> Value:
+    def atomic_exchange(self, pointer: Value, old: Value, new: Value, order: str) -> Value:
         """Whether `old` was there, and so has been replaced."""
-        pair = self._emit(f"cmpxchg {pointer}, {old}, {new} monotonic monotonic", BOOL, 1)
+        pair = self._emit(f"cmpxchg {pointer}, {old}, {new} {order} monotonic", BOOL, 1)
         return self._emit(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL, 1)
 
     def call(

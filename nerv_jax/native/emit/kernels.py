@@ -13,11 +13,22 @@ from nerv_jax.native.emit.code import POINTER, Code, Count, Module, Value, share
 from nerv_jax.native.emit.packing import emit_packing
 from nerv_jax.native.emit.threads import Team, emit_entry
 from nerv_jax.native.kernel import Kernel
-from nerv_jax.native.passes.sharing import Phase, phases
+from nerv_jax.native.passes.sharing import Phase, is_scalar, phases
 from nerv_jax.native.program import Assign, Item, Nest, Product, While, assigns, products
 from nerv_jax.native.target import LINE
 from nerv_jax.native.tensors import domain
-from nerv_jax.native.terms import BOOL, INT64, Array, Axis, Home, number
+from nerv_jax.native.terms import (
+    BOOL,
+    INT64,
+    Array,
+    Axis,
+    Home,
+    Index,
+    Read,
+    Substitution,
+    number,
+    read,
+)
 
 ENTRY = "nerv_entry"
 
@@ -77,8 +88,7 @@ class _Generator:
         self._packs, is_reversed = (
             code.compare(flags & flag, "ne", 0) for flag in (calls.PACK, calls.REVERSE)
         )
-        self._first_frame = code.select(is_reversed, self._length - 1, 0)
-        self._stride = code.select(is_reversed, -1, 1)
+        self._backwards = code.cast(is_reversed, INT64)
         self._scratch = _aligned(team.word(calls.SCRATCH, POINTER))
         packed = team.word(calls.PACKED, POINTER)
         self._packed = packed if kernel.keeps_weights else _aligned(packed)  # which may be moved
@@ -86,7 +96,7 @@ class _Generator:
         writers = Counter(assign.array for assign in assigns(program.items))
         self._opened = {
             p.assign.array
-            for p in products(program.after)
+            for p in products(program.blocked)
             if p.is_total and writers[p.assign.array] == 1
             if math.prod(a.size for a in p.assign.place.axes) == math.prod(p.assign.array.shape)
         }
@@ -131,20 +141,22 @@ class _Generator:
     def _group(self, place: _Place) -> None:
         code, program = self._code, self._program
         self._stage(program.start, place, True)
-        if program.before or program.after:
+        if program.blocked:
             blocks = (self._length + (self._division.block_steps - 1)) // self._division.block_steps
             with code.loop(0, blocks) as number:
                 first, end = (self._length * (number + n) // blocks for n in (0, 1))
                 block = place._replace(first_step=first, steps=end - first, step=None)
-                self._stage(program.before, block, True)
-                self._steps(block)
-                self._stage(program.after, block, True)
+                for index, part in enumerate(program.parts):
+                    if index % 2:
+                        self._steps(part, block)
+                    else:
+                        self._stage(part, block, True)
         else:
-            self._steps(place._replace(steps=self._length, step=None))
+            self._steps(program.looped, place._replace(steps=self._length, step=None))
         self._stage(program.finish, place, True)
 
-    def _steps(self, block: _Place) -> None:
-        code, division, loop = self._code, self._division, self._program.loop
+    def _steps(self, loop: Sequence[Item], block: _Place) -> None:
+        code, division = self._code, self._division
         if not loop:
             return
         own = phases(self._kernel, loop, division.members, division.group_rows)
@@ -185,6 +197,10 @@ class _Generator:
                     for product in (p for p in own if tilings[p].pieces == pieces):
                         self._product(product, place, part, parts)
             return
+        if is_scalar(phase.items[0]) and phase.items[0] in self._program.blocked:
+            with self._parts(meets, False):
+                self._along_time(assigns(phase.items), place)
+            return
         with self._parts(meets, phase.is_shared) as (part, parts), self._each_step(place) as now:
             for item, axis in zip(*phase, strict=True):
                 if isinstance(item, While):
@@ -212,6 +228,30 @@ class _Generator:
         around = nests.Surroundings(functools.partial(self._start, place), place.first_row, ranges)
         nests.emit_nest(self._code, self._kernel, nest, around)
 
+    def _along_time(self, scalars: Sequence[Assign], block: _Place) -> None:
+        """As a nest over the block's steps, on arrays that have those as a further axis."""
+        kernel, time = self._kernel, Axis(0, max(2, self._division.block_steps))
+        arrays: dict[Array, Array] = {}
+
+        def timed(place: Read) -> Read:
+            array, layout = place.array, kernel.layout_of(place.array)
+            if not (layout.lasts_block or array.home in (Home.FRAME, Home.OUTPUT)):
+                return place
+            arrays[view := Array(array.dtype, (time.size, layout.size), Home.CONSTANT)] = array
+            return read(view, (Index.of(time), kernel.flat(place)))
+
+        change = Substitution(
+            {x: timed(x) for x in dict.fromkeys(x for a in scalars for x in a.reads)}
+        )
+        own = tuple(
+            Assign(place.array, place.indices, change.term(a.value), (time,), a.how, a.adds)
+            for a, place in ((assign, timed(assign.place)) for assign in scalars)
+        )
+        around = nests.Surroundings(
+            lambda array: self._start(block, arrays.get(array, array)), 0, {time: (0, block.steps)}
+        )
+        nests.emit_nest(self._code, kernel, Nest(own, (time,), time), around)
+
     def _clear_spare_rows(self, own: list[Product], place: _Place, meets: bool) -> None:
         """A short group leaves rows unwritten, and they must add nothing to a total."""
         summing = (product for product in own if product.assign.row in product.depth)
@@ -229,7 +269,7 @@ class _Generator:
 
     def _product(self, product: Product, place: _Place, part: Count, parts: int) -> None:
         code, kernel, tiling = self._code, self._kernel, self._kernel.tilings[product]
-        dtype = product.right.dtype
+        dtype = product.assign.value.dtype
         row = next((run for run in tiling.heads if run.is_row), None)
         starts = []
         for side, own in enumerate((product.left, product.right, product.assign.place), 1):
@@ -248,12 +288,18 @@ class _Generator:
         given = matrices.Operands(
             left, right, result, place.steps, place.rows, adds, room, is_exact
         )
-        lanes = kernel.target.lanes(dtype)
-        matrices.emit_product(code, tiling, product.width.size, dtype, lanes, given, part, parts)
+        matrices.emit_product(
+            code, tiling, product.width.size, dtype, kernel.target, given, part, parts
+        )
+
+    def _mirrored(self, number: Count, last: Count) -> Count:
+        """`last - number` in a loop that runs backwards."""
+        return self._backwards * last + (1 - 2 * self._backwards) * number
 
     def _start(self, place: _Place, array: Array) -> Value:
-        """Where the array begins at this step, or at the first step of the block."""
-        code, kernel, step = self._code, self._kernel, place.step or 0
+        """Where the array begins at this step, or for the block. Steps lie in the frames' order."""
+        code, kernel, step = self._code, self._kernel, place.step
+        step = 0 if step is None else self._mirrored(step, place.steps - 1)
         layout = kernel.layout_of(array)
         size = layout.size * array.dtype.itemsize
         if array in kernel.offsets:
@@ -261,6 +307,6 @@ class _Generator:
             start = code.at(code.at(self._scratch, teams), kernel.offsets[array])
             return code.at(start, step * size) if layout.lasts_block else start
         if array.home in (Home.FRAME, Home.OUTPUT):
-            frame = self._first_frame + self._stride * (place.first_step + step)
+            frame = self._mirrored(place.first_step, self._length - place.steps) + step
             return code.at(self._starts[array], frame * size)
         return code.at(self._starts[array], place.team * size * kernel.is_for_each_team(array))

@@ -11,8 +11,8 @@ from nerv_jax.native.emit import arithmetic
 from nerv_jax.native.emit.code import POINTER, Code, Count, Module, Value, share
 from nerv_jax.native.emit.packing import each_panel, emit_pairing
 from nerv_jax.native.kernel import Run, Tiling, over, whole, words_a_row
-from nerv_jax.native.target import LINE
-from nerv_jax.native.terms import BOOL, INT64
+from nerv_jax.native.target import LINE, Target
+from nerv_jax.native.terms import BOOL, INT64, UINT32
 
 _UNROLL = 2
 _SUMS_IN_FLIGHT = 8  # that keep the multipliers busy
@@ -51,7 +51,8 @@ class _TileForm(NamedTuple):
     fetched: int
     fetches_left: bool
     is_exact: bool
-    pairs: bool
+    packs: int
+    instructions: str
 
 
 def emit_product(
@@ -59,29 +60,35 @@ def emit_product(
     tiling: Tiling,
     width: int,
     dtype: np.dtype,
-    lanes: int,
+    target: Target,
     given: Operands,
     part: Count,
     parts: int,
 ) -> None:
-    """One part of the product. A height with steps is done in whole tiles."""
-    tile, size = tiling.tile, dtype.itemsize
+    """One part of the product."""
+    tile, size, lanes = tiling.tile, dtype.itemsize, target.lanes(dtype)
+    instructions = (
+        target.byte_products if tile.packs == 4 else "bf16" * target.has_bfloat16_products
+    )
     height, depth = tiling.heights[-1], tiling.depths[-1]
 
     def extent(run: Run) -> Count:
         return run.size * (given.steps if run.has_steps else 1)
 
     counts = [given.rows if run.is_row else extent(run) for run in tiling.heads]
-    low = 0 if height.has_steps else height.size % tile.rows
-    tall = (extent(height) + (tile.rows - 1) * height.has_steps) // tile.rows
+    is_rounded = height.has_steps and not tile.is_exact
+    tall = (extent(height) + (tile.rows - 1) * is_rounded) // tile.rows
     panels = math.prod(run.size for run in tiling.heads) * over(width, tile.columns)
     # With few panels the parts would be uneven, so they take rows instead.
-    is_tall = isinstance(tall, Value) or tall >= 8 * parts
+    is_tall = is_rounded or height.size >= 8 * parts * tile.rows
     by_rows = is_tall and panels % parts > 0 and panels < 8 * parts
-    rows = share(tall, part, parts) if by_rows else (0, tall)
-    ranges = [(tile.rows, rows)]
-    if low:  # the first part takes the short tile too
-        ranges.append((low, (tall, tall + 1 - code.minimum(part if by_rows else 0, 1))))
+    first, last = share(tall, part, parts) if by_rows else (0, tall)
+    ranges = [(tile.rows, first * tile.rows, last * tile.rows)] if last != 0 else []
+    done, is_first = tall * tile.rows, 1 - code.minimum(part if by_rows else 0, 1)
+    for count in () if is_rounded else _lower_tiles(height, tile.rows):
+        more = (extent(height) - done) // count * count
+        ranges.append((count, done, done + more * is_first))  # the first part takes these too
+        done = done + more
     right_step = size * (tile.columns if tile.copies else depth.right)
     own = (0, 1) if by_rows else (part, parts)
 
@@ -91,7 +98,7 @@ def emit_product(
     ):
         length = code.value(code.minimum(extent(depth) - k, tile.depth))
         goes_on = given.adds | code.compare(sum(outer, k), "gt", 0)
-        makes_pairs, trips, left_step = tile.pairs and tile.copies, length, size * depth.left
+        makes_pairs, trips, left_step = tile.packs > 1 and tile.copies, length, size * depth.left
         if makes_pairs:
             paired = code.at(given.room, size * tile.columns * tile.depth)
             trips, left_step = (length + 1) // 2, size * words_a_row(height.size)
@@ -116,20 +123,30 @@ def emit_product(
                 more = _offsets(counters, tiling.heights[:-1])
                 left = paired if makes_pairs else code.at(given.left, size * (at[0] + more[0]))
                 sums = code.at(given.result, size * (at[2] + more[2] + panel * tile.columns))
-                for count, numbers in ranges:
+                for count, top, bottom in ranges:
                     form = _TileForm(
                         dtype, lanes, count, columns, size * height.left, left_step,
                         right_step, size * height.result, tile.fetched, tile.copies, given.is_exact,
-                        tile.pairs,
+                        tile.packs, instructions,
                     )  # fmt: skip
-                    with code.loop(*numbers) as number:
-                        ahead = size * tiling.panel_stride + length * tile.fetched * number
+                    with code.loop(top, bottom, count) as row:
+                        ahead = size * tiling.panel_stride + length * tile.fetched * (
+                            row // tile.rows
+                        )
                         code.call(
                             _tile(code.module, form), None,
-                            code.at(left, number * (tile.rows * form.left_row)), right,
-                            code.at(sums, number * (tile.rows * form.result_row)),
+                            code.at(left, row * form.left_row), right,
+                            code.at(sums, row * form.result_row),
                             code.at(right, ahead), trips, goes_on,
                         )  # fmt: skip
+
+
+def _lower_tiles(height: Run, rows: int) -> list[int]:
+    """The heights of the tiles for what whole ones leave over."""
+    if not height.has_steps or height.size % rows == 0:
+        return [height.size % rows] * (height.size % rows > 0)
+    least = math.gcd(height.size, rows)
+    return [rows // 2 // least * least] * (rows // 2 >= 2 * least) + [least]
 
 
 def _offsets(counters: Sequence[Count], runs: Sequence[Run]) -> list[Count]:
@@ -142,6 +159,20 @@ def _offsets(counters: Sequence[Count], runs: Sequence[Run]) -> list[Count]:
 def _loops(code: Code, counts: Sequence[Count]) -> Iterator[list[Count]]:
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(code.loop(0, count)) for count in counts]
+
+
+def _multiplied(form: _TileForm, left: Value, right: Value, total: Value) -> Value:
+    code = total.code
+    if form.packs == 1:
+        return arithmetic.fma(left, right, total)
+    if form.packs == 4:
+        return code.byte_products(form.instructions, total, left, right)
+    if form.instructions:
+        return code.pair_products(total, left, right)
+    words = [code.bitcast(code.spread(x, form.lanes), UINT32) for x in (left, right)]
+    for halves in ([x << 16 for x in words], [x & 0xFFFF0000 for x in words]):
+        total = arithmetic.fma(*(code.bitcast(x, form.dtype) for x in halves), total)
+    return total
 
 
 def _tile(module: Module, form: _TileForm) -> Code:
@@ -180,11 +211,7 @@ def _tile(module: Module, form: _TileForm) -> Code:
                     code.at(lefts, more * form.left_step + row * form.left_row), dtype
                 )
             total = sums[more % chains][row, start]
-            factors = left[row], right[start]
-            if form.pairs:
-                total.set(code.pair_products(total.get(), *factors))
-            else:
-                total.set(arithmetic.fma(*factors, total.get()))
+            total.set(_multiplied(form, left[row], right[start], total.get()))
 
     unrolled = depth - depth % unroll
     with code.loop(0, unrolled, unroll) as k:

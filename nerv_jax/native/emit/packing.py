@@ -1,13 +1,17 @@
 """Emits the copies of a product's factors into panels, in which tiles read them in order."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from nerv_jax.native.emit import arithmetic
 from nerv_jax.native.emit.code import Code, Count, Value, share
 from nerv_jax.native.emit.nests import load
 from nerv_jax.native.kernel import Packing, over
-from nerv_jax.native.terms import FLOAT32, UINT32, computed
+from nerv_jax.native.terms import FLOAT32, UINT32
 
 
 def emit_packing(
@@ -16,10 +20,10 @@ def emit_packing(
     """One part of the weight's copy in panels."""
     (depth, down), (width, along) = packing.depth, packing.width
     dtype = packing.weight.dtype
-    old, new = dtype.itemsize, computed(dtype).itemsize
+    old, new = dtype.itemsize, max(4, dtype.itemsize)
     sizes = [size for size, _ in packing.outer]
 
-    half = down // 2  # from the first of a pair to the second
+    packs, within = packing.packs, down // packing.packs  # from one part of a word to the next
 
     def elements(start: Value, offset: Count, lanes: int) -> Value:
         value = load(code, code.at(start, old * offset), dtype, lanes)
@@ -28,12 +32,10 @@ def emit_packing(
     def read(start: Value, k: Count, column: Count, lanes: int) -> Value:
         """Along the width if that lies together, and otherwise along the depth."""
         offset = k * down + column * along
-        if not packing.pairs:
-            return elements(start, offset, lanes)
         if along == 1 or lanes == 1:
-            return _paired(elements(start, offset, lanes), elements(start, offset + half, lanes))
-        both = elements(start, offset, 2 * lanes)
-        return _paired(*(code.shuffle(both, both, range(n, 2 * lanes, 2)) for n in range(2)))
+            return _words([elements(start, offset + n * within, lanes) for n in range(packs)])
+        run = elements(start, offset, packs * lanes)
+        return _words([code.shuffle(run, run, range(n, run.lanes, packs)) for n in range(packs)])
 
     def write(start: Value, k: Count, column: Count, value: Value) -> None:
         code.store(code.at(start, new * (k * packing.columns + column)), value)
@@ -51,17 +53,15 @@ def emit_packing(
                 write(into, k, 0, read(source, k, 0, columns))
             continue
         # Transposed, in squares of four, and the edges one by one.
-        wide, deep = (
-            (columns - columns % 4, depth - depth % 4) if down == 1 + packing.pairs else (0, 0)
-        )
+        wide, deep = (columns - columns % 4, depth - depth % 4) if down == packs else (0, 0)
         if wide and deep:
             with code.loop(0, deep, 4) as k, code.loop(0, wide, 4) as column:
                 square = _transposed(code, [read(source, k, column + n, 4) for n in range(4)])
                 for n, vector in enumerate(square):
                     write(into, k + n, column, vector)
-        for across, within in (((wide, columns), (0, depth)), ((0, wide), (deep, depth))):
-            if range(*across) and range(*within):
-                with code.loop(*across) as column, code.loop(*within) as k:
+        for across, span in (((wide, columns), (0, depth)), ((0, wide), (deep, depth))):
+            if range(*across) and range(*span):
+                with code.loop(*across) as column, code.loop(*span) as k:
                     write(into, k, column, read(source, k, column, 1))
 
 
@@ -83,12 +83,18 @@ def emit_pairing(
         second = code.minimum(2 * k + 1, rows - 1)
         low, high = (code.load(code.at(source, n * step), FLOAT32, lanes) for n in (2 * k, second))
         high = code.select(code.compare(2 * k + 1, "lt", rows), high, 0)
-        code.store(code.at(target, k * target_step), _paired(low, high))
+        code.store(code.at(target, k * target_step), _words([low, high]))
 
 
-def _paired(first: Value, second: Value) -> Value:
-    code = first.code
-    return code.bitcast(code.bitcast(first, UINT32) >> 16 | code.bitcast(second, UINT32), FLOAT32)
+def _words(parts: Sequence[Value]) -> Value:
+    """One float, two rounded ones or four bytes to a word, with the first in the lowest bits."""
+    code = parts[0].code
+    if len(parts) == 4:
+        wide = (code.cast(code.cast(x, np.dtype("u1")), UINT32) for x in parts)
+        return functools.reduce(operator.or_, (x << 8 * n for n, x in enumerate(wide)))
+    if len(parts) == 2:
+        return code.bitcast(parts[0], UINT32) >> 16 | code.bitcast(parts[1], UINT32)
+    return parts[0]
 
 
 def each_panel(

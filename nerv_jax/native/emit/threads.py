@@ -56,7 +56,7 @@ class Team:
             claim, ticket = code.at(self._record, owner * _SLOT + _CLAIMS), passed + piece
             with (
                 code.when(code.compare(code.atomic_load(claim, "monotonic"), "eq", ticket)),
-                code.when(code.atomic_exchange(claim, ticket, ticket + 1)),
+                code.when(code.atomic_exchange(claim, ticket, ticket + 1, "monotonic")),
             ):
                 yield owner * pieces + piece
                 code.atomic_add(done, 1, "release")

@@ -41,7 +41,8 @@ def matrix_bytes(items: Iterable[Item], by_rows: bool = False) -> int:
     for product in products(items):
         matrix = product.assign.place if product.is_total else product.right
         if not matrix.array.is_own and (product.assign.row in matrix.axes) == by_rows:
-            size = math.prod(axis.size for axis in matrix.axes) * matrix.dtype.itemsize
+            size = math.prod(axis.size for axis in matrix.axes) // product.packs
+            size *= product.assign.value.dtype.itemsize
             sizes[matrix.array, tuple(index.bounds for index in matrix.indices)] = size
     return sum(sizes.values())
 
@@ -49,7 +50,7 @@ def matrix_bytes(items: Iterable[Item], by_rows: bool = False) -> int:
 def product_cycles(product: Product, target: Target, rows: int) -> float:
     vectors = over(product.width.size, target.lanes(product.right.dtype))
     share = rows / product.assign.row.size if product.assign.row else 1
-    return share * product.assign.points / product.width.size * vectors / 2
+    return share * product.assign.points / product.width.size * vectors / 2 / product.packs
 
 
 def cycles(items: Sequence[Item], target: Target, rows: int, times: int, threads: int) -> float:

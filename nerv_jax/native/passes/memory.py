@@ -9,7 +9,7 @@ from nerv_jax.native.passes.sharing import phases
 from nerv_jax.native.passes.vectors import choose_vectors
 from nerv_jax.native.program import Nest, Product, arrays_used, products
 from nerv_jax.native.target import LINE
-from nerv_jax.native.terms import Array, computed
+from nerv_jax.native.terms import Array, Home
 
 _STACK_BYTES = 64  # of an array that may live in registers
 
@@ -30,11 +30,11 @@ def lay_out(kernel: Kernel) -> Kernel:
 def _lasting_a_block(kernel: Kernel) -> set[Array]:
     """The arrays that one phase fills for all the steps of a block, before another reads them."""
     program, division = kernel.program, kernel.division
-    counts = Counter(arrays_used(*program.loop))
-    for stage in (program.before, program.after):
-        for phase in phases(kernel, stage, division.members, division.group_rows):
+    counts = Counter(array for loop in program.parts[1::2] for array in arrays_used(*loop))
+    for part in program.parts[::2]:
+        for phase in phases(kernel, part, division.members, division.group_rows):
             counts.update(arrays_used(*phase.items) * (1 + isinstance(phase.items[0], Product)))
-    return {array for array, count in counts.items() if count > 1}
+    return {array for array, count in counts.items() if count > 1 and array.home == Home.SCRATCH}
 
 
 def _layout(kernel: Kernel, array: Array, innermost: int, lasts_block: bool) -> Layout:
@@ -58,7 +58,7 @@ def allocate(kernel: Kernel) -> Kernel:
         offsets[packing] = packed
         count = math.prod(size for size, _ in (*packing.outer, packing.depth))
         count *= whole(packing.width[0], packing.columns)
-        packed += whole(count * computed(packing.weight.dtype).itemsize, LINE)
+        packed += whole(count * max(4, packing.weight.dtype.itemsize), LINE)
 
     # A product on a block works in whole tiles, and may pass its last row.
     overrun: Counter[Array] = Counter()
@@ -66,10 +66,10 @@ def allocate(kernel: Kernel) -> Kernel:
     for product, tiling in kernel.tilings.items():
         height, tile = tiling.heights[-1], tiling.tile
         if height.has_steps:
-            overrun |= {product.left.array: tile.rows * height.left * (1 + tile.pairs)}
+            overrun |= {product.left.array: tile.rows * height.left * product.packs}
             overrun |= {product.assign.array: tile.rows * height.result}
         if tile.copies:
-            columns = tile.columns + tile.pairs * words_a_row(height.size)
+            columns = tile.columns + (tile.packs > 1) * words_a_row(height.size)
             room = max(room, whole(product.right.dtype.itemsize * columns * tile.depth, LINE))
 
     tiled, end = set(arrays_used(*products(kernel.program.items))), 0

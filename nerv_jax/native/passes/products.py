@@ -11,6 +11,7 @@ from nerv_jax.native.program import Assign, Item, Product
 from nerv_jax.native.tensors import domain
 from nerv_jax.native.terms import (
     BFLOAT16,
+    INT32,
     Apply,
     Array,
     Axis,
@@ -19,6 +20,7 @@ from nerv_jax.native.terms import (
     Read,
     Substitution,
     Term,
+    convert,
     counters,
     lookups,
     read,
@@ -69,8 +71,11 @@ class _Matcher:
         items: list[Item] = []
         assign, width = best.assign, best.width
         left, right = assign.value.arguments
-        rounds = left is not best.left
-        if rounds and self._takes_pairs(best):
+        rounds = _is_rounded(left)
+        if left.dtype == INT32:
+            left = self._readable(items, best.left, best.left, best.depth[0], best.left.dtype)
+            left = convert(left, INT32)
+        elif rounds and self._takes_pairs(best):
             left = self._readable(items, left, best.left, best.depth[0], BFLOAT16)
         else:
             left = self._readable(items, left, best.left, None, left.dtype)
@@ -82,16 +87,30 @@ class _Matcher:
     def _takes_pairs(self, product: Product) -> bool:
         """Whether the processor can multiply two steps of the depth at once."""
         is_even = len(product.depth) == 1 and product.depth[0].size % 2 == 0
-        return self._kernel.target.has_bfloat16_products and _is_weight(product.right) and is_even
+        # Without such instructions pairs still halve the reading, for which a few rows wait.
+        is_wanted = self._kernel.keeps_weights and _points(product.height) <= 2
+        is_wanted |= self._kernel.target.has_bfloat16_products
+        return is_wanted and is_even and _is_weight(product.right)
+
+    def _are_bytes(self, assign: Assign, left: Read, right: Read) -> bool:
+        """Whether they are as `compiler.quantising` makes them for this target: without -128."""
+        wanted = np.dtype("u1" if self._kernel.target.byte_products == "vnni" else "i1")
+        is_whole = [axis.size % 4 for axis in assign.summed] == [0] and _is_weight(right)
+        is_quantised = self._kernel.keeps_weights and not _is_weight(left)
+        return is_whole and is_quantised and (left.dtype, right.dtype) == (wanted, np.dtype("i1"))
 
     def _ways(self, assign: Assign) -> Iterator[Product]:
         value, is_total = assign.value, assign.array.home == Home.TOTAL
-        if assign.how != "add" or assign.scatters or value.dtype.kind != "f":
+        if (
+            assign.how != "add"
+            or assign.scatters
+            or (value.dtype.kind != "f" and value.dtype != INT32)
+        ):
             return
         if not isinstance(value, Apply) or value.function != "mul":
             return
         factors = value.arguments
-        if all(map(_is_rounded, factors)):
+        if all(map(_is_rounded, factors)) or all(map(_is_widened, factors)):
             factors = tuple(term.arguments[0] for term in factors)
         if not (isinstance(factors[0], Read) and isinstance(factors[1], Read)):
             return
@@ -103,6 +122,8 @@ class _Matcher:
             if _is_weight(left) or (is_total and _is_weight(right)):
                 continue
             if not left.axes.intersection(right.axes).issuperset(assign.summed):
+                continue
+            if value.dtype == INT32 and not self._are_bytes(assign, left, right):
                 continue
             ordered = value.arguments[first] * value.arguments[1 - first]
             for width in reversed(assign.axes):
@@ -146,7 +167,9 @@ class _Matcher:
     ) -> Read:
         """Tiles read only the kernel's own arrays, since they may pass a row's end."""
         along = axis_of(place, inner) if inner else None
-        is_ready = place.array.is_own and term is place
+        is_ready = place.array.is_own and term is place and not lookups(place.indices)
+        if dtype.itemsize == 1:  # a word of bytes must not begin in the midst of one
+            is_ready &= not any(index.offset for index in place.indices)
         if is_ready and (along is None or self._innermost.setdefault(place.array, along) == along):
             return place
         own = list(dict.fromkeys([*counters(place.indices), *sorted(place.axes)]))
@@ -163,6 +186,10 @@ class _Matcher:
 
 def _is_rounded(term: Term) -> bool:
     return isinstance(term, Apply) and term.function == BFLOAT16.name
+
+
+def _is_widened(term: Term) -> bool:
+    return isinstance(term, Apply) and term.function == "convert" and term.dtype == INT32
 
 
 def _is_weight(place: Read) -> bool:

@@ -24,6 +24,7 @@ _MEETING_CYCLES = 500  # for threads to wait for each other, and fetch each othe
 _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns rather than the rows
 _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
+_SCALAR_BLOCK_STEPS = 512
 _GROUP_BYTES, _MOST_BLOCK_BYTES = 32 << 10, 16 << 20
 
 
@@ -55,6 +56,11 @@ def step_cycles(kernel: Kernel) -> float:
     return _time(kernel, 1, 1, False)
 
 
+def reading_cycles(kernel: Kernel) -> float:
+    """For one thread to pass over the weights, which even a call of one step must."""
+    return costs.cycles(products(kernel.program.work), kernel.target, 0, 0, 1)
+
+
 def most_threads(kernel: Kernel) -> int:
     """How many threads have enough work to be worth waking."""
     worth = int(kernel.program.steps * step_cycles(kernel) // _WAKING_CYCLES)
@@ -63,15 +69,15 @@ def most_threads(kernel: Kernel) -> int:
 
 def can_share_steps(kernel: Kernel) -> bool:
     """Members could not agree on when an inner loop ends, as one of them changes its flag."""
-    return not any(isinstance(item, While) for item in kernel.program.loop)
+    return not any(isinstance(item, While) for item in kernel.program.looped)
 
 
 def phases(kernel: Kernel, items: Sequence[Item], members: int, rows: int) -> list[Phase]:
     """Nests that are all cut along the rows need no meeting between them, nor do uncut ones."""
-    found: list[Phase] = []
+    found, blocked = list[Phase](), set(kernel.program.blocked)
     for item in items:
         axis = _cut(kernel, item, members, rows) if isinstance(item, Nest) else None
-        if found and _continues(found[-1], item, axis):
+        if found and _continues(found[-1], item, axis, item in blocked):
             found[-1].items.append(item)
             found[-1].axes.append(axis)
         else:
@@ -79,12 +85,19 @@ def phases(kernel: Kernel, items: Sequence[Item], members: int, rows: int) -> li
     return found
 
 
-def _continues(phase: Phase, item: Item, axis: Axis | None) -> bool:
+def is_scalar(item: Item) -> bool:
+    """Whether, on a block, its vectors can lie along time. It is then a phase of its own."""
+    return isinstance(item, Nest) and all(assign.is_scalar for assign in item.assigns)
+
+
+def _continues(phase: Phase, item: Item, axis: Axis | None, is_blocked: bool) -> bool:
     last = phase.items[-1]
     if isinstance(last, Product) or isinstance(item, Product):
         is_apart = set(arrays_written(*phase.items)).isdisjoint(arrays_used(item))
         is_apart &= set(arrays_written(item)).isdisjoint(arrays_used(*phase.items))
         return type(last) is type(item) and is_apart
+    if is_blocked and (is_scalar(last) or is_scalar(item)):
+        return False
     if isinstance(last, Nest) and isinstance(item, Nest) and axis:
         return axis == item.row and phase.axes[-1] is not None and phase.axes[-1] == last.row
     return axis is None and phase.axes[-1] is None
@@ -127,8 +140,8 @@ def _time(kernel: Kernel, teams: int, members: int, shares_steps: bool) -> float
             + len(own) * _MEETING_CYCLES * (threads > 1)
         )
 
-    block = stage([*program.before, *program.after], steps, members)
-    step = stage(program.loop, 1, members if shares_steps else 1)
+    block = stage(program.blocked, steps, members)
+    step = stage(program.looped, 1, members if shares_steps else 1)
     # Rows need no meetings, which a busy machine makes dearer than the model knows.
     return (block / steps + step) * (1.1 if members > 1 else 1)
 
@@ -150,7 +163,7 @@ def _group_rows(kernel: Kernel, teams: int, members: int, is_private: bool) -> i
 
 def _block_steps(kernel: Kernel, rows: int, is_private: bool) -> int:
     program = kernel.program
-    blocked = [*program.before, *program.after]
+    blocked = program.blocked
     # A power of two for short loops, so that nearby lengths divide alike and share their code.
     most = 1 << (program.steps - 1).bit_length()
     if not blocked:
@@ -166,8 +179,8 @@ def _block_steps(kernel: Kernel, rows: int, is_private: bool) -> int:
         for array in arrays_used(*blocked)
         if array.is_own
     )
-    tallest = max(map(height, products(blocked)))
-    return max(1, min(wanted // tallest, most, _MOST_BLOCK_BYTES // step_bytes))
+    wanted = min((wanted // height(p) for p in products(blocked)), default=_SCALAR_BLOCK_STEPS)
+    return max(1, min(wanted, most, _MOST_BLOCK_BYTES // max(1, step_bytes)))
 
 
 def _bytes(array: Array) -> int:

@@ -16,6 +16,7 @@ from nerv_jax.native.program import (
     arrays_written,
     assigns,
     products,
+    substituted,
     walk,
 )
 from nerv_jax.native.tensors import domain
@@ -52,9 +53,9 @@ def add_directly(kernel: Kernel) -> Kernel:
     """What would make an array just for adding it to a total adds to the total itself."""
     program = kernel.program
     reads = Counter(read.array for assign in assigns(program.items) for read in assign.reads)
-    inner = set(arrays_written(*(item for item in program.loop if isinstance(item, While))))
+    inner = set(arrays_written(*(item for item in program.looped if isinstance(item, While))))
     changes: dict[Item, Assign | None] = {}
-    for adding in (item for item in program.loop if isinstance(item, Assign)):
+    for adding in (item for item in program.looped if isinstance(item, Assign)):
         term, total = adding.value, adding.array
         if total.home != Home.TOTAL or not isinstance(term, Read) or term.array in inner:
             continue
@@ -64,7 +65,7 @@ def add_directly(kernel: Kernel) -> Kernel:
             continue
         if any(index.parts and not index.axis for index in term.indices):
             continue
-        writers = [x for x in program.loop if isinstance(x, Assign) and x.array is term.array]
+        writers = [x for x in program.looped if isinstance(x, Assign) and x.array is term.array]
         zeros = [x for x in writers[:1] if x.value is number(0, total.dtype) and not x.how]
         rest = writers[len(zeros) :]
         is_one_window = (
@@ -81,19 +82,22 @@ def add_directly(kernel: Kernel) -> Kernel:
             changes[writer] = dataclasses.replace(
                 writer, array=total, indices=indices, how="add", adds=True
             )
-    loop = [new for item in program.loop if (new := changes.get(item, item))]
-    return kernel.with_program(dataclasses.replace(program, loop=loop))
+    loop = [new for item in program.looped if (new := changes.get(item, item))]
+    return kernel.with_program(dataclasses.replace(program, parts=[[], loop]))
 
 
 def update_in_place(kernel: Kernel) -> Kernel:
     """A copy of an array that nothing else needs is that array, so a write at an index is cheap."""
     program = kernel.program
     if not any(assign.scatters for assign in assigns(program.items)) and not any(
-        isinstance(item, While) for item in program.loop
+        isinstance(item, While) for item in program.looped
     ):
         return kernel  # fusion takes care of plain copies
-    loop = _without_copies(program, program.loop)
-    return kernel.with_program(dataclasses.replace(program, loop=loop))
+    for loop in range(1, len(program.parts), 2):
+        parts = list(program.parts)
+        parts[loop] = _without_copies(program, parts[loop])
+        program = dataclasses.replace(program, parts=parts)
+    return kernel.with_program(program)
 
 
 def _without_copies(program: Program, original: Sequence[Item]) -> list[Item]:
@@ -125,7 +129,9 @@ def _without_copies(program: Program, original: Sequence[Item]) -> list[Item]:
         elif source.home == Home.STATE or outside[source]:
             continue
         renaming = Substitution(arrays={copy.array: source})
-        items[place:] = [_renamed(item, copy.array, renaming) for item in later]
+        items[place:] = [
+            substituted(x, renaming) if copy.array in arrays_used(x) else x for x in later
+        ]
     return items
 
 
@@ -156,14 +162,3 @@ def _copied(assign: Assign) -> Array | None:
     is_whole = value.indices == assign.indices == domain(array.shape)[1]
     is_alike = (value.array.shape, value.array.dtype) == (array.shape, array.dtype)
     return value.array if is_whole and is_alike else None
-
-
-def _renamed(item: Item, array: Array, change: Substitution) -> Item:
-    if array not in arrays_used(item):
-        return item
-    if isinstance(item, While):
-        return While(change.array(item.flag), [_renamed(x, array, change) for x in item.body])
-    if isinstance(item, Assign):
-        return item.substituted(change)
-    assert not isinstance(item, Nest)
-    return dataclasses.replace(item, assign=item.assign.substituted(change))

@@ -10,8 +10,9 @@ from nerv_jax.native.passes import costs
 from nerv_jax.native.passes.products import FEW_USES
 from nerv_jax.native.program import Product, products
 from nerv_jax.native.target import LINE, Target
-from nerv_jax.native.terms import BFLOAT16, Axis
+from nerv_jax.native.terms import Axis
 
+_FEW_ROWS = 6
 _TILES_A_COPY = 8  # that must read a panel to pay for copying it
 _MOST_PIECES, _PIECE_PANELS, _PIECE_BYTES = 16, 8, 1 << 18
 # Of an operand that stays in a cache while the other passes: the first, but with 64-byte vectors
@@ -21,20 +22,21 @@ _PANEL_BYTES, _WIDE_PANEL_BYTES = 20 << 10, 88 << 10
 
 def tile_products(kernel: Kernel) -> Kernel:
     program = kernel.program
-    blocked = products([*program.before, *program.after])
+    blocked = products(program.blocked)
     tilings = {p: _tiling(kernel, p, p in blocked) for p in products(program.items)}
     return dataclasses.replace(kernel, tilings=tilings)
 
 
 def _tiling(kernel: Kernel, product: Product, is_blocked: bool) -> Tiling:
     heads, heights, depths = _runs(kernel, product, is_blocked)
-    has_pairs = product.left.array.dtype == BFLOAT16
-    if has_pairs:  # count the left factor in words
+    packs = product.packs
+    if packs > 1:  # count the left factor in words
         heads, heights = (
-            tuple(r._replace(left=r.left // 2) for r in own) for own in (heads, heights)
+            tuple(r._replace(left=r.left // packs) for r in own) for own in (heads, heights)
         )
-        depths = (depths[0]._replace(size=depths[0].size // 2, right=2 * depths[0].right),)
-    division, width, itemsize = kernel.division, product.width.size, product.right.dtype.itemsize
+        depths = (depths[0]._replace(size=depths[0].size // packs, right=packs * depths[0].right),)
+    division, width = kernel.division, product.width.size
+    itemsize = product.assign.value.dtype.itemsize
     height, depth = (
         run.size * (division.block_steps if run.has_steps else 1)
         for run in (heights[-1], depths[-1])
@@ -42,6 +44,8 @@ def _tiling(kernel: Kernel, product: Product, is_blocked: bool) -> Tiling:
     is_cached = costs.matrix_bytes(kernel.program.work) <= costs.CACHED_BYTES
     # A left factor that lies across the depth takes a line of the cache for each step of it.
     left_bytes = LINE * (depths[-1].left > 1)
+    if kernel.keeps_weights and heights[-1].has_steps:  # a call may bring a single frame
+        height = max(min(height, _FEW_ROWS), heights[-1].size)
     tile = _best_tile(kernel.target, itemsize, height, width, depth, left_bytes)
     if product.is_total:
         is_tall = height >= _TILES_A_COPY * tile.rows
@@ -49,8 +53,8 @@ def _tiling(kernel: Kernel, product: Product, is_blocked: bool) -> Tiling:
         has_pairs &= (
             not (heads or heights[1:]) and heights[0].left == 1 and width >= 4 * tile.columns
         )
-        tile = tile._replace(copies=has_pairs or (is_tall and not is_cached))
-    tile = tile._replace(pairs=has_pairs)
+        tile, packs = tile._replace(copies=has_pairs or (is_tall and not is_cached)), 1 + has_pairs
+    tile = tile._replace(packs=packs, is_exact=kernel.keeps_weights)
     panels = math.prod(run.size for run in heads) * over(width, tile.columns)
     pieces = max(1, min(_MOST_PIECES, panels // (division.members * _PIECE_PANELS)))
     if division.members == 1 or costs.matrix_bytes([product]) < division.members * _PIECE_BYTES:
@@ -102,7 +106,7 @@ def _merged(runs: Sequence[Run], steps: int) -> tuple[Run, ...]:
 def _is_read_in_place(kernel: Kernel, product: Product) -> bool:
     uses = kernel.program.steps * math.prod(axis.size for axis in product.height)
     is_ready = dict(kernel.flat(product.right).parts)[product.width] == 1 and not product.rounds
-    is_ready &= product.right.array.dtype == product.right.dtype
+    is_ready &= product.right.array.dtype == product.assign.value.dtype
     return uses <= FEW_USES and is_ready and not kernel.keeps_weights
 
 
@@ -123,7 +127,7 @@ def _packed(kernel: Kernel, product: Product, tiling: Tiling) -> Tiling:
         (width.size, dict(flat.parts)[width]),
         columns,
         product.rounds,
-        tiling.tile.pairs,
+        tiling.tile.packs,
     )
     matrix = depth.size * whole(width.size, columns)
     runs = [r._replace(right=matrix * math.prod(sizes[n + 1 :])) for n, r in enumerate(outer)]

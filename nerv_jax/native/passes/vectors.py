@@ -12,7 +12,7 @@ from nerv_jax.native.kernel import Kernel, over
 from nerv_jax.native.passes import costs
 from nerv_jax.native.passes.products import axis_of, is_along_last
 from nerv_jax.native.program import Nest, arrays_used, nests, products
-from nerv_jax.native.terms import BFLOAT16, Array, Axis, Read, lookups
+from nerv_jax.native.terms import Array, Axis, Read, lookups
 
 _GATHER_CYCLES = 0.8  # for each lane
 _LANE_SUM_CYCLES = 1.2  # for each halving
@@ -38,7 +38,7 @@ def choose_vectors(kernel: Kernel) -> tuple[dict[Nest, Nest], dict[Array, int]]:
     for product in products(program.items):
         for place in (product.assign.place, product.right):
             fixed[place.array] = axis_of(place, product.width) or 0
-        if product.left.array.dtype == BFLOAT16:
+        if product.packs > 1:
             fixed[product.left.array] = axis_of(product.left, product.depth[0]) or 0
     own = [array for array in arrays_used(*program.items) if array.is_own]
     last = {a: max((n for n, size in enumerate(a.shape) if size > 1), default=0) for a in own}
