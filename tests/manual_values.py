@@ -91,7 +91,8 @@ def scan(after):
 
     page = after("nj.scan(")
     assert_close(page.gradients, jax.grad(loss)(page.weights), 1e-3)
-    assert "product [32, 128] @ [128, 128]" in after("describe(").printed
+    assert after("nj.describe(").printed.count("loop: native") == 2
+    assert "product [32, 128] @ [128, 128]" in after("trainer.describe(").printed
 
 
 def training(after):

@@ -26,8 +26,8 @@ def describe(function: Callable[..., Any], *arguments: Any) -> str:
     ...     return scan(lambda h, x: (jax.lax.lgamma(h) + x, h), xs[0], xs)
     >>> print(describe(run, jnp.ones((50, 8))))  # doctest: +ELLIPSIS
     1. ...: 50 steps
-       forward loop: portable, as ...
-       backward loop: portable, as ...
+       forward loop: portable, as it has no lgamma (...)
+       backward loop: ...
     """
     devices = {d for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array) for d in _on(x)}
     obstacle = report.obstacle(len(devices))

@@ -69,8 +69,7 @@ class _Memory:
                     continue
                 if not assign.adds:
                     flat[places] = neutral(assign.how, computed(flat.dtype))
-                ufunc: Any = FUNCTIONS[assign.how].meaning
-                ufunc.at(flat, places, values)
+                _joining(assign).at(flat, places, values)
 
     def _evaluated(self, assign: Assign) -> tuple[np.ndarray, np.ndarray]:
         """The flat places that it writes, and their values."""
@@ -81,9 +80,12 @@ class _Memory:
         place = np.ravel_multi_index(
             [_number(index, known) for index in assign.indices] or [0], assign.array.shape or [1]
         )
-        holds = np.broadcast_to(known.get(assign.guard, True), sizes)
-        places, values = (np.broadcast_to(x, sizes)[holds] for x in (place, known[assign.value]))
-        return places, values
+        values = np.broadcast_to(known[assign.value], sizes)
+        if assign.summed and not assign.scatters:  # far sooner than element by element
+            summed = tuple(map(assign.axes.index, assign.summed))
+            values = _joining(assign).reduce(values, summed, values.dtype, keepdims=True)
+        holds = np.broadcast_to(known.get(assign.guard, True), values.shape)
+        return np.broadcast_to(place, values.shape)[holds], values[holds]
 
     def _value(self, term: Term, known: dict[Any, Any]) -> Any:
         if isinstance(term, Number):
@@ -95,6 +97,11 @@ class _Memory:
         assert isinstance(term, Apply)
         result_type = [term.dtype] * (term.function in ("convert", "bitcast"))
         return FUNCTIONS[term.function].meaning(*map(known.get, term.arguments), *result_type)
+
+
+def _joining(assign: Assign) -> Any:
+    assert assign.how
+    return FUNCTIONS[assign.how].meaning
 
 
 def _number(index: Index, known: dict[Any, Any]) -> Any:

@@ -76,7 +76,9 @@ def running_with(run, each_pass=False):
             arguments = [_from_words(np.asarray(x), array.dtype) for x, array in pairs]
             first, *later = stages[kernel] if each_pass else stages[kernel][:1]
             expected = interpret(first.program, arguments, steps, reverse)
-            for each, stage in zip(passes(), later, strict=False):
+            for each, before, stage in zip(passes(), stages[kernel], later, strict=False):
+                if stage.program is before.program:
+                    continue
                 found = interpret(stage.program, arguments, steps, reverse)
                 _assert_same(found, expected, f"{each.__name__}\n{printing.text(stage.program)}")
             results = [

@@ -58,7 +58,7 @@ def test_products_in_bfloat16_with_this_processors_instructions(way, batch):
     with on_machine(way, 2), running_with(between_guards) as kernels:
         assert_agrees(case, "native")
     tiles = [tiling.tile for kernel in kernels for tiling in kernel.tilings.values()]
-    kinds = {tile.copies for tile in tiles if tile.pairs}
+    kinds = {tile.copies for tile in tiles if tile.packs == 2}
     assert kinds == ({False, True} if kernels[0].target.has_bfloat16_products else set())
 
 
