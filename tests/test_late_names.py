@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import nerv_jax as nj
 from nerv_jax import late_names
 from nerv_jax.formats import registry
@@ -9,6 +11,7 @@ from nerv_jax.formats import registry
 PACKAGE = Path(nj.__file__).parent
 
 
+@pytest.mark.slow
 def test_the_table_of_layers_reaches_every_module_that_registers_one():
     program = (
         "import sys; from nerv_jax.late_names import LAYER_MODULES, load\n"
@@ -20,6 +23,7 @@ def test_the_table_of_layers_reaches_every_module_that_registers_one():
     assert sources and not [path for path in sources if str(path) not in loaded]
 
 
+@pytest.mark.slow
 def test_a_trainer_is_built_without_importing_a_toolkit():
     program = (
         "import sys, nerv_jax as nj\n"

@@ -1,5 +1,6 @@
 """The loop under JAX's transformations, on several devices, and outside this process."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -117,28 +118,36 @@ CELLS = {
         lambda p, h, x: (jnp.tanh(h @ p["u"] + x),) * 2, 3, 3, {"u": (3, 3)}
     ),
 }
+FOUR_SLOTS = normal(0, 5, 4, 3)
+
+
+def value_and_gradients(run, params, xs):
+    return jax.jit(jax.value_and_grad(lambda *a: jnp.sin(run(*a)).sum(), (0, 1)))(params, xs)
+
+
+@functools.cache
+def on_one_device(cell):
+    network = nj.sequential(cell=CELLS[cell])
+    params = dict(random_params(network))
+
+    def run(params, xs):
+        return network.apply(params, [xs])[0][0]
+
+    return run, params, value_and_gradients(run, params, FOUR_SLOTS)
 
 
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("kind", ["manual", "explicit", "automatic"])
 def test_a_batch_may_be_divided_among_devices(kind, cell):
-    network, slots = nj.sequential(cell=CELLS[cell]), P(None, "slots")
-    params, xs = dict(random_params(network)), normal(0, 5, 4, 3)
+    (run, params, expected), slots = on_one_device(cell), P(None, "slots")
     mesh = jax.make_mesh(
         (2,), ("slots",), (AxisType.Explicit if kind == "explicit" else AxisType.Auto,)
     )
-
-    def run(params, xs):
-        return network.apply(params, [xs])[0][0]
-
-    def gradients(run, xs):
-        return jax.jit(jax.value_and_grad(lambda *a: jnp.sin(run(*a)).sum(), (0, 1)))(params, xs)
-
-    expected = gradients(run, xs)
     if kind == "manual":
         run = jax.shard_map(run, mesh=mesh, in_specs=(P(), slots), out_specs=slots)
     with jax.set_mesh(mesh):
-        assert_close(gradients(run, jax.device_put(xs, NamedSharding(mesh, slots))), expected)
+        xs = jax.device_put(FOUR_SLOTS, NamedSharding(mesh, slots))
+        assert_close(value_and_gradients(run, params, xs), expected)
 
 
 def fast_gradient(weight, xs):

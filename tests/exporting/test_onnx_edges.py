@@ -294,19 +294,20 @@ QUICK = ("float32", "int32", "bool")
 )
 def test_every_rule_gives_the_values_of_jax(dtype):
     arrays, faults = list(map(widened, special(dtype))), []
-    for name, (types, function) in TABLE.items():
-        if dtype not in types:
-            continue
 
-        def flat(x, y, function=function):
-            return list(map(widened, jax.tree.leaves(function(x.astype(dtype), y.astype(dtype)))))
+    def flat(function, x, y):
+        return list(map(widened, jax.tree.leaves(function(x.astype(dtype), y.astype(dtype)))))
 
+    rows = {
+        name: functools.partial(flat, f) for name, (types, f) in TABLE.items() if dtype in types
+    }
+    # One program for all rows compiles much sooner than one for each.
+    wanted = jax.jit(lambda *given: {name: row(*given) for name, row in rows.items()})(*arrays)
+    for name, row in rows.items():
         try:
-            results, used = in_onnx(flat, *arrays)
+            results, used = in_onnx(row, *arrays)
             assert name in used | NEWER, "The row does not reach its rule."
-            for k, pair in enumerate(
-                zip(results, jax.device_get(jax.jit(flat)(*arrays)), strict=True)
-            ):
+            for k, pair in enumerate(zip(results, jax.device_get(wanted[name]), strict=True)):
                 assert_same(*pair, dtype, name not in EITHER_ZERO, f"result {k}")
         except Exception as error:
             faults.append(f"{name}: {type(error).__name__} {' '.join(str(error).split())[:430]}")

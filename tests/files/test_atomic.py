@@ -89,6 +89,7 @@ with atomic.atomic_target(sys.argv[1], overwrite=True, own_files=lambda _: own) 
     assert (tmp_path / "x" / "content").read_text() == expected
 
 
+@pytest.mark.slow
 def test_a_write_that_runs_out_of_room_leaves_the_old_file_and_no_draft(tmp_path):
     paths = [tmp_path / f"x{suffix}" for suffix in SUFFIXES]
     for path in paths:

@@ -20,6 +20,7 @@ from tests.support import (
 DIM = 3
 
 
+@functools.cache
 def random_graph(seed, past_only=False):
     """Groups of layers. Delays inside a group have one sign and close (nested) cycles."""
     rng = np.random.default_rng(seed)

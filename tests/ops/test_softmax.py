@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,19 @@ from tests.support import assert_close, normal
 IDS = np.random.default_rng(0).integers(11, size=(7, 3))
 
 
+def plain(x, weight, bias):
+    return -jnp.take_along_axis(jax.nn.log_softmax(x @ weight + bias), IDS[..., None], -1)[..., 0]
+
+
+@functools.cache
+def losses_and_gradients(loss):
+    def results():
+        losses, pull_back = jax.vjp(loss, 30 * normal(0, 7, 3, 4), normal(1, 4, 11), normal(2, 11))
+        return losses, pull_back(normal(3, 7, 3))
+
+    return jax.jit(results)()
+
+
 @pytest.mark.parametrize(
     ("max_logits", "as_loop"), [(None, False), (50, False), (1, False), (None, True), (200, True)]
 )
@@ -24,16 +39,7 @@ def test_fused_loss_equals_the_plain_one(transposed, max_logits, as_loop, monkey
         stored, tuning = weight.T if transposed else weight, Tuning(max_logits=max_logits)
         return softmax.output_cross_entropy(x, stored, bias, IDS, transposed, tuning)
 
-    def plain(x, weight, bias):
-        return -jnp.take_along_axis(jax.nn.log_softmax(x @ weight + bias), IDS[..., None], -1)[
-            ..., 0
-        ]
-
-    def results(loss):
-        losses, pull_back = jax.vjp(loss, 30 * normal(0, 7, 3, 4), normal(1, 4, 11), normal(2, 11))
-        return losses, pull_back(normal(3, 7, 3))
-
-    assert_close(jax.jit(lambda: results(fused))(), jax.jit(lambda: results(plain))(), 1e-4)
+    assert_close(losses_and_gradients(fused), losses_and_gradients(plain), 1e-4)
 
 
 def test_ids_out_of_range_give_nan_and_not_a_neighbour():
@@ -51,24 +57,30 @@ def test_the_loss_as_a_loop_gives_nan_for_an_id_out_of_range(monkeypatch):
 
 
 def test_the_sampled_loss_tends_to_the_exact_one():
-    logits, ids = jnp.asarray(normal(0, 5, 40)), jnp.array([0, 1, 7, 20, 39])
-    drawn, expected = draw_classes(jax.random.key(0), 200_000, 40, ids)
-    estimate = sampled_cross_entropy(
-        logits[np.arange(5), ids], logits[:, drawn], ids, drawn, expected
-    )
-    np.testing.assert_allclose(estimate, softmax.cross_entropy(logits, ids), atol=0.02)
+    @jax.jit
+    def losses(key, logits, ids):
+        drawn, expected = draw_classes(key, 200_000, 40, ids)
+        own = logits[np.arange(5), ids]
+        estimate = sampled_cross_entropy(own, logits[:, drawn], ids, drawn, expected)
+        return estimate, softmax.cross_entropy(logits, ids)
+
+    estimate, exact = losses(jax.random.key(0), normal(0, 5, 40), np.array([0, 1, 7, 20, 39]))
+    np.testing.assert_allclose(estimate, exact, atol=0.02)
+
+
+@jax.jit
+def sampling_error(logits, ids):
+    def error(key):
+        drawn, expected = draw_classes(key, 128, 3000, ids)
+        loss = sampled_cross_entropy(logits[ids], logits[drawn][None], ids, drawn, expected)
+        return abs((loss + logits[ids]).mean())
+
+    return jax.vmap(error)(jax.random.split(jax.random.key(0), 20)).mean()
 
 
 @pytest.mark.parametrize("order", ["falling", "rising", "shuffled"])
 def test_few_samples_estimate_the_loss_however_the_classes_are_numbered(order):
     rng, shares = np.random.default_rng(0), 1 / np.arange(1, 3001) ** 1.2
     shares = {"falling": shares, "rising": shares[::-1], "shuffled": rng.permutation(shares)}[order]
-    logits = jnp.log(shares / shares.sum())
-    ids = jnp.asarray(rng.choice(3000, 400, p=shares / shares.sum()))
-
-    def error(key):
-        drawn, expected = draw_classes(key, 128, 3000, ids)
-        loss = sampled_cross_entropy(logits[ids], logits[drawn][None], ids, drawn, expected)
-        return abs((loss + logits[ids]).mean())
-
-    assert jax.vmap(error)(jax.random.split(jax.random.key(0), 20)).mean() < 0.15
+    shares = shares / shares.sum()
+    assert sampling_error(np.log(shares), rng.choice(3000, 400, p=shares)) < 0.15

@@ -1,3 +1,4 @@
+import jax
 import optax
 import pytest
 
@@ -24,10 +25,10 @@ RATE = optax.linear_schedule(0.1, 0.01, 3)
 def test_rules_equal_their_optax_chains(ours, stock):
     def trained(optimizer):
         params = {"a": normal(0, 3), "b": normal(1, 2, 2)}
-        state = optimizer.init(params)
+        state, update = optimizer.init(params), jax.jit(optimizer.update)
         for scale in (3.0, 0.1, 1.0):
             gradients = {id: scale * value for id, value in params.items()}
-            updates, state = optimizer.update(gradients, state, params)
+            updates, state = update(gradients, state, params)
             params = optax.apply_updates(params, updates)
         return params
 

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import get_args
 
+import pytest
 import typer
 
 import nerv_jax as nj
@@ -144,6 +145,7 @@ def test_every_public_function_and_class_has_a_docstring():
     assert not [name for name, value in public_objects() if callable(value) and is_bare(value)]
 
 
+@pytest.mark.slow
 def test_heavy_libraries_load_only_when_used():
     program = (
         "import sys, nerv_jax.cli.app, nerv_jax as nj\n"
