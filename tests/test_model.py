@@ -8,6 +8,8 @@ from nerv_jax.graph.padding import bucket_length
 from tests.support import assert_close, normal, random_params
 
 SEQUENCES = [normal(n, n, 2) for n in (5, 0, 11, 1, 3)]
+RNN = layers.Bidirectional(layers.RNN(2, 3))
+UNPADDED = nj.sequential(rnn=RNN)
 
 
 @pytest.mark.parametrize(
@@ -21,16 +23,15 @@ SEQUENCES = [normal(n, n, 2) for n in (5, 0, 11, 1, 3)]
     ],
 )
 def test_a_prediction_depends_on_its_own_sequence_alone(mode, pool):
-    rnn = layers.Bidirectional(layers.RNN(2, 3))
     network = nj.sequential(
-        rnn=rnn, pool=layers.Pool(mode, literal=True), loss=layers.SquaredError()
+        rnn=RNN, pool=layers.Pool(mode, literal=True), loss=layers.SquaredError()
     )
     model = nj.Model(network, random_params(network))
-    unpadded = nj.sequential(rnn=rnn)
-    expected = [
-        pool(unpadded.apply(model.params, [x[:, None]])[0][0][:, 0]) if len(x) else np.zeros(6)
-        for x in SEQUENCES
-    ]
+
+    def alone(x):
+        return pool(np.asarray(UNPADDED.apply(model.params, [x[:, None]])[0][0])[:, 0])
+
+    expected = [alone(x) if len(x) else np.zeros(6) for x in SEQUENCES]
     assert_close(model.predict(SEQUENCES), expected)
     assert_close(model.predict(SEQUENCES[::-1], batch_size=2), expected[::-1])
 

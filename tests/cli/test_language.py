@@ -157,11 +157,13 @@ def vocabulary_after(tmp_path, text, *settings, **options):
     [("the cat\nthe cat sat\n", "the cat"), ("the <unk>\nthe cat sat\n", "the cat sat")],
     ids=["plain", "with-its-own-unk"],
 )
+@pytest.mark.slow
 def test_the_default_recipe_meets_the_unknown_word_in_training(tmp_path, text, words):
     assert vocabulary_after(tmp_path, text) == set(words.split())
 
 
 @pytest.mark.parametrize("setting", ["min_count=1", "learn_unknown=false"])
+@pytest.mark.slow
 def test_a_run_that_keeps_every_word_warns_and_resumes_with_them(tmp_path, setting):
     for settings in ([setting], ["run.epochs=2"]):
         with pytest.warns(nj.errors.NervWarning, match=r"unknown words \(25.00% of its tokens\)"):
@@ -185,6 +187,7 @@ def test_a_text_that_its_vocabulary_does_not_fit_is_refused(cli, run, text, tmp_
 
 
 @pytest.mark.filterwarnings("ignore::nerv_jax.errors.NervWarning")
+@pytest.mark.slow
 def test_the_default_recipe_keeps_rare_words_that_are_most_of_the_text(tmp_path):
     words = "the quick brown fox jumps over a lazy cat"
     assert vocabulary_after(tmp_path, words) == set(words.split())

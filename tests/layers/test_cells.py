@@ -50,8 +50,9 @@ CELLS = {
         a=layers.Affine(2, 6), b=layers.Split((3, 3)), c=layers.LinearRecurrence(3)
     ),
 }
-FLAGS = random_flags(3, 8, 3, whole=True)
-X = np.where(FLAGS[..., None] != 0, normal(0, 8, 3, 2), np.nan)
+# Half of this is the shape to which `predict` pads, so one program serves both.
+FLAGS = random_flags(4, 16, 3, whole=True)
+X = np.where(FLAGS[..., None] != 0, normal(0, 16, 3, 2), np.nan)
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -65,11 +66,11 @@ def test_fast_and_reference_agree_and_borders_padding_and_chunks_change_nothing(
         1e-4,
     )
     (y,) = map(np.asarray, fast[0])
-    first, carry = network.apply(params, [X[:4]], flags=FLAGS[:4])
-    second, _ = network.apply(params, [X[4:]], carry, FLAGS[4:])
+    first, carry = network.apply(params, [X[:8]], flags=FLAGS[:8])
+    second, _ = network.apply(params, [X[8:]], carry, FLAGS[8:])
     assert_close(np.concatenate(first + second), y)
     places = sequences_in(FLAGS)
-    alone = nj.Model(network, params).predict([X[steps, slot] for slot, steps in places])
+    alone = nj.Model(network, params).predict([X[t, slot] for slot, t in places], batch_size=3)
     assert_close(alone, [y[steps, slot] for slot, steps in places])
 
 
@@ -121,4 +122,4 @@ def test_an_integer_state_is_not_rounded_silently():
 )
 def test_a_wrong_step_is_explained_in_its_own_terms(step, message):
     with pytest.raises(WiringError, match=message):
-        nj.sequential(mine=layers.Recurrent(step, 2, 3)).apply({}, [X])
+        nj.sequential(mine=layers.Recurrent(step, 2, 3)).apply({}, [X[:8]])
