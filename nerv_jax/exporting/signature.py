@@ -21,7 +21,7 @@ from nerv_jax.serve.windows import Retiming
 
 # Traced operations carry this, and then the place of their layer in `Signature.layers`.
 SCOPE = "nerv_layer_"
-_SEEN = "state.seen"
+SEEN = "state.seen"
 _SIZE_ERRORS = (TypeError, jax.errors.InconclusiveDimensionOperation)
 
 
@@ -36,6 +36,8 @@ class Signature:
         input_names: of the leaves of `arguments`; `output_names` likewise.
     """
 
+    _PIECES = Pieces
+
     def __init__(
         self,
         model: Model,
@@ -48,7 +50,7 @@ class Signature:
         own = needed_params(model.network.wiring, outline.param_layers, model.params)
         self._params: dict[str, Any] = {id: np.asarray(value) for id, value in own.items()}
         self._inputs, self._tuning = outline.inputs, tuning
-        self._pieces = Pieces(outline, tuning) if streaming else None
+        self._pieces = self._PIECES(outline, tuning) if streaming else None
         if not streaming:
             Retiming(outline, streaming=False)
         if exchange:
@@ -145,13 +147,13 @@ class Signature:
                 for given, x in zip(self._inputs, inputs, strict=True)
             ]
         if spoilt is not None:  # a row stays spoilt until it ends: its count is kept negative
-            spoilt |= state[_SEEN] < 0
-            state = state | {_SEEN: abs(state[_SEEN])}
+            spoilt |= state[SEEN] < 0
+            state = state | {SEEN: abs(state[SEEN])}
         before = [state[name] for name in self._state]
         outputs, ready, after = pieces.advance(self._params, before, inputs, lengths, final)
         following = dict(zip(self._state, after, strict=True))
         if spoilt is not None:
-            following[_SEEN] = jnp.where(spoilt, -following[_SEEN], following[_SEEN])
+            following[SEEN] = jnp.where(spoilt, -following[SEEN], following[SEEN])
         return *self._marked(outputs, spoilt), following, *[ready][: pieces.look_ahead]
 
 

@@ -1,7 +1,8 @@
 """Writes a traced model as ONNX."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
@@ -9,7 +10,8 @@ from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
 from nerv_jax.exporting.onnx.cells import use_operators
 from nerv_jax.exporting.onnx.graph import NoForm
-from nerv_jax.exporting.onnx.writer import model_bytes
+from nerv_jax.exporting.onnx.usual import UsualCall
+from nerv_jax.exporting.onnx.writer import Shortcut, model_bytes
 from nerv_jax.exporting.signature import SCOPE, Signature
 from nerv_jax.model import Model
 
@@ -17,9 +19,16 @@ from nerv_jax.model import Model
 def serialise(model: Model, streaming: bool, outputs: Sequence[str] | None) -> bytes:
     """The bytes of a checked ONNX file."""
     signature = Signature(model, outputs, streaming, Tuning(reference=True), use_operators)
-    closed = jax.make_jaxpr(signature.call)(*signature.arguments)
+
+    def traced(function: Callable[..., Any]) -> Any:
+        return jax.make_jaxpr(function)(*signature.arguments)
+
+    closed, shortcut = traced(signature.call), None
+    if streaming:
+        usual = UsualCall(model, outputs)
+        shortcut = Shortcut(traced(usual.fits), traced(usual.call))
     try:
-        return model_bytes(closed, signature.input_names, signature.output_names)
+        return model_bytes(closed, signature.input_names, signature.output_names, shortcut)
     except NoForm as missing:
         found = re.search(rf"{SCOPE}(\d+)", missing.scopes)
         who = f"Layer {signature.layers[int(found[1])]!r}" if found else "The network"

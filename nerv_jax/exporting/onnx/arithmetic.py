@@ -51,6 +51,8 @@ def _select(graph: Graph, equation: Any, which: Tensor, *cases: Tensor) -> Any:
     if which.dtype != bool or len(cases) == 1:
         return graph.traced(lambda n, *xs: _chain(n, xs), which, *cases)
     no, yes = cases
+    if (known := graph.scalar_value(which)) is not None:
+        return yes if known else no
     if yes.dtype == bool:  # few runtimes have Where for booleans
         return graph.traced(lambda mask, no, yes: (mask & yes) | (~mask & no), which, *cases)
     where = functools.partial(_each, "Where", graph, equation)

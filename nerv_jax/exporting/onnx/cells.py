@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nerv_jax.exporting.onnx.graph import alike, operator
+from nerv_jax.exporting.onnx.graph import alike, operator, reduced
 from nerv_jax.layers.base import Context, Outputs, Params, Port, SequenceLayer
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional
 from nerv_jax.serve.outline import Outline, cycle_members
@@ -20,7 +20,7 @@ _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "sigmoid": "Sigmoid"}
 _WATCHED_GATES = 8  # one shows a NaN; more show infinities of both signs that meet
 
 
-def use_operators(outline: Outline, params: Params, streaming: bool) -> None:
+def use_operators(outline: Outline, params: Params, streaming: bool, full: bool = False) -> None:
     """Exchange each cell outside a cycle whose equations are those of an operator."""
     cycling = cycle_members(outline.network())
     for name, layer in outline.layers.items():
@@ -35,7 +35,7 @@ def use_operators(outline: Outline, params: Params, streaming: bool) -> None:
             for way in ([""] if cell is layer else ["forward.", "backward."])
         ]
         weights = [np.stack(arrays).astype(np.float32) for arrays in zip(*ways, strict=True)]
-        outline.layers[name] = _Operator(cell, weights, streaming)
+        outline.layers[name] = Operator(cell, weights, streaming, full)
 
 
 def _weights(cell: Any, params: dict[str, Any]) -> list[np.ndarray]:
@@ -54,14 +54,25 @@ def _weights(cell: Any, params: dict[str, Any]) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Operator(SequenceLayer):
-    """It counts on the real frames coming first in each slot, as they do in an exported model."""
+class Operator(SequenceLayer):
+    """It counts on the real frames coming first in each slot, as they do in an exported model.
+
+    Attributes:
+        full: whether all frames are real, and there is at least one.
+        meets_nan: whether its input may hold a NaN or an infinity that its state does not show yet.
+    """
 
     cell: Any
     weights: Sequence[np.ndarray]
     streaming: bool
+    full: bool
+    meets_nan: bool = True
     finite: ClassVar[bool] = True
     starts_at_zero: ClassVar[bool] = True  # so a streaming file needs no nodes to reset it
+
+    @property
+    def has_relu(self) -> bool:
+        return getattr(self.cell, "activation", None) == "relu"
 
     def input_ports(self) -> Sequence[Port]:
         return [Port("input", self.cell.dim_in)]
@@ -83,17 +94,18 @@ class _Operator(SequenceLayer):
             options["linear_before_reset"] = int(cell.reset_after)
         if type(cell) is RNN:
             options["activations"] = (_ACTIVATIONS[cell.activation],) * ways
-        lengths = _reduced("ReduceSum", context.frames.valid.astype(jnp.int32), (0,))
+        lengths = reduced("ReduceSum", context.frames.valid.astype(jnp.int32), (0,))
         before = jax.tree.leaves(state)
         first: list[Any] = [leaf[None] for leaf in before] or [None] * count
         # ONNX Runtime clips NaN in a gate to a number, so some gates are worked out beside it.
         gates = x @ self.weights[0][0, :_WATCHED_GATES].T
-        if before:  # the last array of a state passes NaN on by itself, unless a ReLU takes it
+        # The last array of a state passes NaN on by itself, unless a ReLU takes it.
+        if before and self.meets_nan:
             first[-1] = alike("Add", _nan_or_zero(gates, (0, 2)), before[-1])
         shapes = [(steps, ways, batch, cell.hidden), *[(ways, batch, cell.hidden)] * count]
         y, *last = operator(
             type(cell).__name__,
-            [x, *self.weights[:3], lengths, *first, *self.weights[3:]],
+            [x, *self.weights[:3], None if self.full else lengths, *first, *self.weights[3:]],
             [(shape, x.dtype) for shape in shapes],
             **options,
         )
@@ -101,27 +113,19 @@ class _Operator(SequenceLayer):
             marks = _nan_or_zero(gates, (2,))[:, None]
             backward = [False, True] if ways == 2 else [cell.reverse]
             y += jnp.concatenate([lax.cumsum(marks, 0, reverse=back) for back in backward], 1)
-        elif getattr(cell, "activation", None) == "relu":
+        elif self.has_relu:
             marks = _nan_or_zero(first[-1], (2,))
             y, last = alike("Add", y, marks), [last[0] + marks]
         y = y.squeeze(1) if ways == 1 else y.swapaxes(1, 2).reshape(steps, batch, -1)
         if state is None:
             return y, None
-        # For a row without frames, a runtime may give zeros in place of the state that it took.
-        moved = (lengths > 0)[:, None]
-        after = [
-            alike("Where", moved, new.squeeze(0), old)
-            for new, old in zip(last, before, strict=True)
-        ]
+        after = [leaf.squeeze(0) for leaf in last]
+        if not self.full:  # for a row without frames, a runtime may give zeros as its state
+            moved = (lengths > 0)[:, None]
+            after = [alike("Where", moved, *pair) for pair in zip(after, before, strict=True)]
         return y, jax.tree.unflatten(jax.tree.structure(state), after)
-
-
-def _reduced(name: str, x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
-    """The bare operator, without the nodes that a rule adds for values that cannot occur here."""
-    shape = jax.eval_shape(lambda x: x.sum(axes, keepdims=keepdims), x).shape
-    return operator(name, [x], [(shape, x.dtype)], axes=axes, keepdims=int(keepdims))[0]
 
 
 def _nan_or_zero(x: Array, axes: tuple[int, ...]) -> Array:
     """NaN where `x` has one along the axes, which keep size 1."""
-    return alike("Min", _reduced("ReduceL1", x, axes, keepdims=True), np.float32(0))
+    return alike("Min", reduced("ReduceL1", x, axes, keepdims=True), np.float32(0))

@@ -1,7 +1,7 @@
 """Rules for calls, loops and branches."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -52,7 +52,7 @@ def _scan(graph: Graph, equation: Any, *inputs: Tensor) -> list[Any]:
         return with_steps(graph)
     # ONNX Runtime's Scan fails without frames, as on `x[1:]` of a single one.
     has_steps = graph.node("Cast", graph.scalar(length, np.int32), to=type_number(bool))
-    return _either(graph, has_steps, with_steps, without_steps)
+    return graph.either(has_steps, with_steps, without_steps)
 
 
 def _steps(graph: Graph, equation: Any, constants: Any, states: Any, frames: Any) -> list[str]:
@@ -92,25 +92,12 @@ def _while(graph: Graph, equation: Any, *inputs: Tensor) -> list[str]:
     return graph.nodes("Loop", len(states), "", first, *states, body=body.finish([again, *results]))
 
 
-def _either(
-    graph: Graph, truth: Tensor | str, *sides: Callable[[Graph], list[Tensor]]
-) -> list[Tensor]:
-    then, otherwise = graph.body([]), graph.body([])
-    results = sides[0](then)
-    branches = {
-        "then_branch": then.finish(results),
-        "else_branch": otherwise.finish(sides[1](otherwise)),
-    }
-    return list(map(Tensor.of, graph.nodes("If", len(results), truth, **branches), results))
-
-
 def _cond(graph: Graph, equation: Any, which: Tensor, *inputs: Tensor) -> list[Tensor]:
     def choose(graph: Graph, branches: Sequence[Any]) -> list[Tensor]:
         *earlier, last = branches
         if not earlier:
             return graph.convert(last, inputs)
-        return _either(
-            graph,
+        return graph.either(
             graph.traced(lambda number: number >= len(earlier), which)[0],
             lambda then: then.convert(last, inputs),
             lambda otherwise: choose(otherwise, earlier),

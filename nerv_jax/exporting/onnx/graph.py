@@ -1,6 +1,7 @@
 """An ONNX graph that is built by walking a jaxpr, with a rule for each primitive."""
 
 import ast
+import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jax.interpreters import partial_eval as pe
 from onnx import TensorProto, helper, numpy_helper
 
 _SIZE_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
+_SMALL = 64
 _HELD_AS = {
     np.dtype(dtype): np.dtype(wide)
     for wide, dtypes in {
@@ -75,6 +77,12 @@ def alike(name: str, *inputs: Any) -> jax.Array:
     return operator(name, inputs, [(shape, inputs[-1].dtype)])[0]
 
 
+def reduced(name: str, x: Any, axes: tuple[int, ...], keepdims: bool = False) -> jax.Array:
+    """In traced code, a bare reduction, without the nodes that a rule adds for special values."""
+    shape = jax.eval_shape(lambda x: x.sum(axes, keepdims=keepdims), x).shape
+    return operator(name, [x], [(shape, x.dtype)], axes=axes, keepdims=int(keepdims))[0]
+
+
 def spelt_out(function: Callable[..., Any], *options: str) -> Rule:
     """The rule that traces `function` of the inputs and of these options of the equation."""
 
@@ -92,7 +100,7 @@ def type_number(dtype: Any) -> int:
 
 
 class Graph:
-    """The body of a loop or branch has an `outer` graph, whose constants and sizes it reads.
+    """The body of a loop or branch has an `outer` graph, whose constants and values it reads.
 
     Attributes:
         sized_by: the values from whose shapes symbolic sizes are read.
@@ -106,13 +114,17 @@ class Graph:
         inputs: Sequence[Tensor],
         tells_zeros: bool,
         outer: "Graph | None" = None,
+        repeats: bool = False,
     ) -> None:
-        self._tells_zeros, self.keeps_minus_zero = tells_zeros, tells_zeros or not outer
-        self.inputs, self.sized_by, self._rules = inputs, inputs, rules
+        self._tells_zeros, self.keeps_minus_zero = tells_zeros, tells_zeros or not repeats
+        self.inputs, self._rules, self._repeats = inputs, rules, repeats
+        self.sized_by: Sequence[Tensor] = outer.sized_by if outer else inputs
         self._root: Graph = outer._root if outer else self
+        # It holds sizes and small constants: outside loops, but inside the branch that needs them.
+        self._branch: Graph = outer._branch if outer and repeats else self
         self._nodes: list[Any] = []
         self._known: dict[Any, str] = {}
-        self._constants: dict[Any, tuple[str, np.ndarray, Any]] = {}
+        self._constants: dict[Any, tuple[str, np.ndarray]] = {}
         self._scalars: dict[str, Any] = {}
         self._numbers = itertools.count()
 
@@ -120,9 +132,19 @@ class Graph:
         return f"{stem}_{next(self._root._numbers)}"
 
     def body(self, kinds: Sequence[Any]) -> "Graph":
-        """An inner graph with inputs of these shapes and types."""
+        """A loop's body, with inputs of these shapes and types."""
         inputs = [Tensor.of(self.new_name("in"), kind) for kind in kinds]
-        return Graph(self._rules, inputs, self._tells_zeros, self)
+        return Graph(self._rules, inputs, self._tells_zeros, self, repeats=True)
+
+    def either(
+        self, truth: Tensor | str, *sides: Callable[["Graph"], list[Tensor]]
+    ) -> list[Tensor]:
+        """Add an If. Each side fills a graph of its own, and gives its results."""
+        branches = {}
+        for name, side in zip(("then_branch", "else_branch"), sides, strict=True):
+            branch = Graph(self._rules, [], self._tells_zeros, self, self._repeats)
+            branches[name] = branch.finish(results := side(branch))
+        return list(map(Tensor.of, self.nodes("If", len(results), truth, **branches), results))
 
     def nodes(self, name: str, count: int, *inputs: Tensor | str, **attributes: Any) -> list[str]:
         """Add an operator with `count` results."""
@@ -149,9 +171,10 @@ class Graph:
 
     def constant(self, value: Any, dtype: Any) -> str:
         array = np.asarray(value, dtype).astype(held(dtype), copy=False)
-        key = id(value) if array.size > 64 else (array.dtype, array.shape, array.tobytes())
-        entry = self.new_name("constant"), array, value  # a value that lives keeps its id
-        name = self._root._constants.setdefault(key, entry)[0]
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        # A branch pays at each call for all that either side reads from outside it.
+        owner = self._root if array.size > _SMALL else self._branch
+        name, _ = owner._constants.setdefault(key, (self.new_name("constant"), array))
         if not array.ndim:
             self._root._scalars[name] = array.item()
         return name
@@ -170,15 +193,15 @@ class Graph:
 
     @property
     def constant_bytes(self) -> int:
-        return sum(array.nbytes for _, array, _ in self._constants.values())
+        return sum(array.nbytes for _, array in self._constants.values())
 
     def sizes(self, sizes: Sequence[Any]) -> str:
         """An int64 vector of sizes, which may be symbolic."""
         if not any(map(jax.export.is_symbolic_dim, sizes)):
             return self.constant(list(sizes), np.int64)
         parts = [ast.parse(str(size).replace("^", "**"), mode="eval").body for size in sizes]
-        names = list(map(self._root._size, parts))
-        return self._root.node("Concat", *names, axis=0) if names[1:] else names[0]
+        names = list(map(self._branch._size, parts))
+        return self._branch.node("Concat", *names, axis=0) if names[1:] else names[0]
 
     def scalar(self, size: Any, dtype: Any) -> str:
         number = self.node("Squeeze", self.sizes([size]))
@@ -229,7 +252,7 @@ class Graph:
             if wanted.intersection(node.output):
                 nodes.append(node)
                 wanted |= _names_read(node)
-        constants = (entry[:2] for entry in self._constants.values() if entry[0] in wanted)
+        constants = (entry for entry in self._constants.values() if entry[0] in wanted)
         return helper.make_graph(
             nodes[::-1],
             self.new_name("graph"),

@@ -31,10 +31,16 @@ def _broadcast(graph: Graph, equation: Any, x: Tensor) -> Tensor:
 
 def _reshape(graph: Graph, equation: Any, x: Tensor) -> Any:
     shape, order = equation.outvars[0].aval.shape, equation.params.get("dimensions")
-    if equation.primitive.name == "reshape" and order is not None:
+    if not x.stored:
+        return x._replace(shape=shape)
+    if order is not None:
         return graph.traced(lambda x: x.transpose(order).reshape(shape), x)
     if shape[:-1] == x.shape and shape[-1:] == (1,):  # as for a mask; this needs no sizes
         return graph.node("Unsqueeze", x, graph.sizes([len(x.shape)]))
+    # A 0 copies the input's size, which spares the nodes that would work it out.
+    kept = [0 if x.shape[axis : axis + 1] == (size,) else size for axis, size in enumerate(shape)]
+    if 0 not in shape and not any(map(export.is_symbolic_dim, kept)):
+        return graph.node("Reshape", x, graph.sizes(kept))
     return graph.node("Reshape", x, graph.sizes(shape), allowzero=1)
 
 
@@ -58,11 +64,22 @@ def _split(graph: Graph, equation: Any, x: Tensor) -> list[str]:
 
 
 def _slice(graph: Graph, equation: Any, x: Tensor) -> Any:
-    options, rank = equation.params, len(x.shape)
-    if equation.outvars[0].aval.shape == x.shape:
+    options, shape = equation.params, equation.outvars[0].aval.shape
+    if not (axes := [axis for axis, size in enumerate(x.shape) if size != shape[axis]]):
         return x
-    bounds = options["start_indices"], options["limit_indices"], range(rank)
-    return graph.node("Slice", x, *map(graph.sizes, (*bounds, options["strides"] or [1] * rank)))
+    starts, limits = (
+        [_from_an_end(options[name][axis], x.shape[axis]) for axis in axes]
+        for name in ("start_indices", "limit_indices")
+    )
+    strides = [options["strides"][axis] if options["strides"] else 1 for axis in axes]
+    return graph.node("Slice", x, *map(graph.sizes, (starts, limits, axes, strides)))
+
+
+def _from_an_end(place: Any, size: Any) -> Any:
+    """A place on an axis, as a fixed number if it lies at a fixed distance from either end."""
+    if not export.is_symbolic_dim(place) or export.is_symbolic_dim(place - size):
+        return place
+    return place - size or np.iinfo(np.int64).max
 
 
 def _reverse(graph: Graph, equation: Any, x: Tensor) -> Any:

@@ -1,7 +1,8 @@
 """A whole jaxpr as a checked ONNX file."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -33,10 +34,22 @@ _NEED_A_FRAME = {
 }  # fmt: skip
 
 
-def model_bytes(closed: Any, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:
+class Shortcut(NamedTuple):
+    """Closed jaxprs of a file's inputs: where `fits` is true, `call` gives the results sooner."""
+
+    fits: Any
+    call: Any
+
+
+def model_bytes(
+    closed: Any,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    shortcut: Shortcut | None = None,
+) -> bytes:
     """A closed jaxpr as a checked ONNX file."""
     proto = helper.make_model(
-        _graph(closed, input_names, output_names),
+        _graph(closed, input_names, output_names, shortcut),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="nerv-jax",
@@ -54,25 +67,39 @@ def model_bytes(closed: Any, input_names: Sequence[str], output_names: Sequence[
     return bytes(data)
 
 
-def _graph(closed: Any, input_names: Sequence[str], output_names: Sequence[str]) -> Any:
+def _graph(
+    closed: Any, input_names: Sequence[str], output_names: Sequence[str], shortcut: Shortcut | None
+) -> Any:
     """The message of the outermost graph, which takes and gives arrays in their own types."""
     pairs = zip(input_names, closed.in_avals, strict=True)
     inputs = [Tensor.of(name, kind)._replace(dtype=kind.dtype) for name, kind in pairs]
-    equations = list(_equations(closed.jaxpr))
-    graph = Graph(RULES, inputs, any(map(_tells_zeros, equations)))
+    graph = Graph(RULES, inputs, any(map(_tells_zeros, _equations(closed.jaxpr))))
     inputs = [graph.cast(x, held(x.dtype)) for x in inputs]
+    if shortcut:
+        results = graph.either(
+            graph.convert(shortcut.fits, inputs)[0],
+            lambda branch: branch.convert(shortcut.call, inputs),
+            functools.partial(_for_any_length, closed, inputs),
+        )
+    else:
+        results = _for_any_length(closed, inputs, graph)
+    if graph.constant_bytes >= checker.MAXIMUM_PROTOBUF - (1 << 24):
+        raise UsageError("The weights pass the 2 GiB that an ONNX file holds. Export to .jax.")
+    results = [graph.cast(y, kind.dtype) for y, kind in zip(results, closed.out_avals, strict=True)]
+    return graph.finish(results, output_names)
+
+
+def _for_any_length(closed: Any, inputs: Sequence[Tensor], graph: Graph) -> list[Tensor]:
+    """The results of a closed jaxpr, also for inputs without frames."""
     shapes = {}
-    if any(equation.primitive.name in _NEED_A_FRAME for equation in equations):
+    if any(equation.primitive.name in _NEED_A_FRAME for equation in _equations(closed.jaxpr)):
         timed = ((n, kind) for n, kind in enumerate(closed.out_avals) if _is_timed(kind))
         shapes = {number: graph.sizes(kind.shape) for number, kind in timed}
         graph.sized_by = inputs = [_with_a_frame(graph, x) if _is_timed(x) else x for x in inputs]
     results = graph.convert(closed, inputs)
     for number, shape in shapes.items():
         results[number] = _cut(graph, results[number], shape)
-    if graph.constant_bytes >= checker.MAXIMUM_PROTOBUF - (1 << 24):
-        raise UsageError("The weights pass the 2 GiB that an ONNX file holds. Export to .jax.")
-    results = [graph.cast(y, kind.dtype) for y, kind in zip(results, closed.out_avals, strict=True)]
-    return graph.finish(results, output_names)
+    return results
 
 
 def _is_timed(x: Any) -> bool:
