@@ -175,12 +175,14 @@ def noisy(x):
     [
         (L.Lambda(jax.lax.lgamma), "m.onnx", {}, "Layer 'layer2' uses the operation 'lgamma'"),
         (
-            chain(L.Recurrent(lambda _, h, x: (jnp.fft.fft(h + x).real,) * 2, 2, 2)),
+            chain(L.Recurrent(lambda _, h, x: (jax.lax.digamma(h + x),) * 2, 2, 2)),
             "m.onnx",
             {},
-            "Layer 'layer2/layer1' uses the operation '(fft|convert_element_type)'",
+            "Layer 'layer2/layer1' uses the operation 'digamma'",
         ),
         (L.Lambda(convolved_counts), "m.onnx", {}, "'layer2' .* 'conv_general_dilated' on int32"),
+        (L.Lambda(lambda x: jnp.arcsin(x + 1j).real), "m.onnx", {}, "'layer2' .* on complex64"),
+        (L.Lambda(jnp.fft.fft), "m.onnx", {}, "output1 is complex"),
         (L.Lambda(noisy), "m.onnx", {}, "Layer 'layer2' uses the operation 'random_seed'"),
         (L.Lambda(lambda x: x / len(x)), "m.jax", {}, "Layer 'layer2' fails when time and batch"),
         (L.Pool(), "m.onnx", {"streaming": True}, "Layer 'layer2' .* cannot stream"),

@@ -56,6 +56,10 @@ def pairs(x, y):
     return jnp.stack([x, y], -1)
 
 
+def in_parts(z):
+    return z.real, z.imag
+
+
 def places(x, dtype="int32"):
     """Special indices, which the graph cannot take for constants."""
     return (x[0, : len(INTEGERS)] != x[0, 0]) * np.array(INTEGERS[: x.shape[1]]).astype(dtype)
@@ -108,6 +112,18 @@ def called(x, y):
     )
 
 
+def spectra(x, y):
+    """Of frames with two special values, in units of the larger. Transforms differ in which bins
+    an infinity turns to NaN, and in whether a sum of the largest numbers overflows."""
+    frames = pairs(x, y).reshape(-1, 2)
+    frames = jnp.where(abs(frames) == 3e38, 1e30, frames)
+    unit = jnp.maximum(abs(frames).max(-1, keepdims=True), 1e-20)
+    transforms = jnp.fft.fft, jnp.fft.ifft, jnp.fft.rfft, jnp.fft.irfft
+    results = (transform(frames, size) for transform in transforms for size in (3, 4))
+    parts = (jnp.concatenate([z.real, z.imag], -1) for z in results)
+    return [jnp.where(jnp.isfinite(v).all(-1, keepdims=True), 9 + v / unit, np.nan) for v in parts]
+
+
 @jax.custom_vjp
 def own_gradient(x):
     return x
@@ -153,6 +169,11 @@ TABLE = {
         lax.bitcast_convert_type(x[0], dtype) for dtype in NUMBERS
         if jnp.dtype(dtype).itemsize == x.dtype.itemsize
     ]),
+    "complex": (FLOATS[:1], lambda x, y: in_parts(lax.complex(x, y).T)),
+    "real": (FLOATS[:1], lambda x, y: lax.cond(x[0, 1] == 0, lax.complex, lax.complex, x, y).real),
+    "imag": (FLOATS[:1], lambda x, y: lax.cond(x[0, 1] == 0, lax.complex, lax.complex, x, y).imag),
+    "conj": (FLOATS[:1], lambda x, y: in_parts(lax.conj(lax.complex(x, y)))),
+    "fft": (FLOATS[:1], spectra),
     "le_to": (FLOATS, lambda x, y: bound("le_to", x, y)),
     "lt_to": (FLOATS, lambda x, y: bound("lt_to", x, y)),
     "reduce_sum": (NUMBERS, reduced(lax.reduce_sum)),
@@ -312,6 +333,71 @@ def test_every_rule_gives_the_values_of_jax(dtype):
         except Exception as error:
             faults.append(f"{name}: {type(error).__name__} {' '.join(str(error).split())[:430]}")
     assert not faults, "\n".join(faults)
+
+
+def twisted(z, w):
+    return lax.scan(lambda h, frame: (h * frame[0] + frame[1], h), w[0], (z / 9, w))
+
+
+AS_FOR_REALS = """add_any broadcast_in_dim concatenate cond copy cumprod cumsum device_put
+    dynamic_slice empty gather jit name pad reduce_sum reshape rev scatter scatter-add slice split
+    squeeze stack tile transpose unstack"""
+# In these, terms may cancel.
+SUMS = {"conv_general_dilated", "dot_general", "scan"}
+# Functions of two complex arrays, by the rule that they need.
+COMPLEX = {
+    **{
+        name: row[1]
+        for name, row in (
+            each("abs cos cosh exp expm1 log log1p logistic neg rsqrt sign sin", ())
+            | each("sqrt square stop_gradient tan tanh", ())
+            | each("add div eq mul ne pow sub", (), 2)
+        ).items()
+    },
+    **{name: TABLE[name][1] for name in AS_FOR_REALS.split()},
+    "convert_element_type": lambda z, w: [z.real.astype(int) + w, z * 2j, z.astype(bool)],
+    "integer_pow": lambda z, w: [z**n for n in (0, 3, -2)],
+    "select_n": lambda z, w: [jnp.where(z.real > w.imag, z, w), jnp.where(z == w, 1j, z)],
+    "dot_general": lambda z, w: [z[:, :3] @ w[:3], z.real[:, :3] @ w[:3]],
+    "conv_general_dilated": lambda z, w: jnp.convolve(z[1], w[:3, 1]),
+    "dynamic_update_slice": lambda z, w: lax.dynamic_update_slice(
+        z[0], np.complex64([2j, 3]), [z[0].real.argmax()]
+    ),
+    "scan": twisted,
+    "sinh": lambda z, w: lax.sinh(z + 0.5),  # XLA's own loses its digits near 0
+    "atan2": lambda z, w: jnp.angle(z),
+}  # fmt: skip
+
+
+def test_every_rule_for_complex_numbers_gives_the_values_of_jax():
+    """Each part is right to a fraction of the whole number's size."""
+    parts = np.float32([0, 1e-6, -0.3, 1, -1, 2.5])
+    arrays, faults = [np.tile(x.ravel(), (36, 1)) for x in np.meshgrid(parts, parts)], []
+    for name, function in COMPLEX.items():
+
+        def flat(x, y, function=function):
+            results = jax.tree.leaves(function(lax.complex(x, y), lax.complex(x, y).T))
+            return [jnp.stack(in_parts(z.astype(np.complex64)), -1) for z in results]
+
+        try:
+            results, used = in_onnx(flat, *arrays)
+            assert name in used | NEWER, "The row does not reach its rule."
+            for pair in zip(results, jax.device_get(jax.jit(flat)(*arrays)), strict=True):
+                got, wanted = (np.ascontiguousarray(z).view(np.complex64) for z in pair)
+                got, wanted = (np.where(np.isfinite(z), z, np.nan) for z in (got, wanted))
+                np.testing.assert_allclose(got, wanted, 1e-5, 1e-6 * (name in SUMS))
+        except Exception as error:
+            faults.append(f"{name}: {type(error).__name__} {' '.join(str(error).split())[:430]}")
+    assert not faults, "\n".join(faults)
+
+
+def test_a_complex_size_and_angle_hold_at_special_values():
+    def polar(x, y):
+        return [abs(lax.complex(x, y)), jnp.angle(lax.complex(x, y))]
+
+    arrays = special("float32")
+    for pair in zip(in_onnx(polar, *arrays)[0], jax.device_get(polar(*arrays)), strict=True):
+        assert_same(*pair, "float32", True, "polar")
 
 
 def test_no_rule_is_missing_from_the_table():

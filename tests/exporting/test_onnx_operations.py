@@ -8,7 +8,7 @@ from jax import lax, nn
 
 import nerv_jax as nj
 from tests.exporting.runtimes import opened
-from tests.support import L, assert_close, chain, normal
+from tests.support import L, assert_close, chain, normal, random_params
 
 W = normal(0, 2, 3, 3)
 
@@ -63,6 +63,17 @@ GROUPS = {
         rows(lambda x: x.at[place(x) + 2].max(1.0, mode="clip")), lambda x: x.at[..., 1:3].set(5),
         lambda x: x + lax.dynamic_update_slice(jnp.zeros(6), jnp.ones(2), [place(W.ravel()[:6])]),
     ],
+    "spectra": [
+        lambda x: abs(jnp.fft.rfft(x)), lambda x: jnp.fft.ifft(jnp.fft.fft(x, 8) * 1j).imag,
+        lambda x: jnp.fft.irfft(jnp.fft.rfft(x) * nn.sigmoid(x[..., :4])),
+        lambda x: jnp.fft.irfft(abs(x) * jnp.exp(1j * jnp.angle(x + 1j)), 11),
+        lambda x: jnp.fft.irfft(jnp.fft.rfft(x, 400))[..., :9], lambda x: jnp.fft.hfft(x),
+        lambda x: jnp.fft.fftshift(jnp.fft.fft(x, 1021), -1).real, lambda x: jnp.fft.fft(x, 1).real,
+        rows(lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x.reshape(2, 3)) ** 2, (2, 3)).ravel()),
+        rows(lambda x: jnp.fft.ifft2(x.reshape(2, 3)).imag.ravel()), jax.scipy.fft.dct,
+        lambda x: jnp.fft.fft(x, axis=0).real,
+        lambda x: jnp.fft.irfft(jnp.fft.rfft(jnp.vstack([x, 0 * x]), axis=0) ** 2, axis=0)[::2],
+    ],
     "control": [
         lambda x: lax.fori_loop(0, 3, lambda k, y: jnp.sin(y) + k, x),
         lambda x: lax.scan(lambda y, _: (jnp.sin(y), None), x, length=2)[0],
@@ -82,6 +93,24 @@ def test_a_loop_over_all_frames_but_the_first_may_have_no_steps(tmp_path):
     for steps in 1, 3:
         x = normal(0, steps, 1, 2)
         assert_close(run(x, np.int32([steps])), [x.cumsum(0) * steps])
+
+
+def test_a_denoiser_streams_with_its_transforms(tmp_path):
+    def masked(x, mask):
+        return jnp.fft.irfft(jnp.fft.rfft(x) * mask)
+
+    layers = {"sizes": L.Lambda(lambda x: abs(jnp.fft.rfft(x)), 12, 7), "gru": L.GRU(7, 7)}
+    wires = [("<input>", "sizes"), ("sizes", "gru"), ("<input>", "wave[1]"), ("gru", "wave[2]")]
+    network = nj.Network(
+        layers | {"wave": L.Lambda(masked, [12, 7], 12)}, [*wires, ("wave", "<output>")]
+    )
+    model, x = nj.Model(network, random_params(network)), normal(0, 4, 1, 12)
+    run, state = opened(tmp_path / "model.onnx", model, streaming=True), model.stream().state
+    pieces = []
+    for piece, count in (x[:1], 1), (x[:0], 0), (x[1:], 1), (x[2:], 2):
+        y, state = run(piece, np.int32([count]), state=state)
+        pieces.append(y[:count, 0])
+    assert_close(np.concatenate(pieces), model(x[:, 0]))
 
 
 @pytest.mark.slow

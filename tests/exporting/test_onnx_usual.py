@@ -71,9 +71,9 @@ def test_full_rows_under_way_take_the_short_branch(name, tmp_path):
 def test_what_is_not_finite_passes_as_in_the_general_branch(before, bad, tmp_path):
     file = Branches(made(*before, L.LSTM(3, 4), L.Tanh(), L.GRU(4, 4), L.RNN(4, 2)), tmp_path, 2)
     taken = []
-    for first in 1, 1, bad, 1, 1:
+    for first in 1, 1, 1, bad, 1, 1:
         taken.append(file.is_usual(np.float32([[[first] * 3, [1] * 3]]), np.int32([1, 1])))
-    assert taken[1:] == [True, False, True, True]
+    assert taken[2:] == [True, False, True, True]
 
 
 def test_a_nan_that_a_layer_makes_reaches_the_state(tmp_path):

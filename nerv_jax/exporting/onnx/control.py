@@ -107,16 +107,18 @@ def _cond(graph: Graph, equation: Any, which: Tensor, *inputs: Tensor) -> list[T
 
 
 def _loop(graph: Graph, equation: Any, *inputs: Tensor) -> list[Tensor]:
-    return _as(equation.params["loop"].as_written, graph, equation, inputs)
+    return as_function(equation.params["loop"].as_written, graph, equation, inputs)
 
 
 def _composite(graph: Graph, equation: Any, *inputs: Tensor) -> list[Tensor]:
     """Newer releases of JAX keep `searchsorted` and others whole until they are compiled."""
     expand = functools.partial(equation.primitive.to_lojax, **equation.params)
-    return _as(expand, graph, equation, inputs)
+    return as_function(expand, graph, equation, inputs)
 
 
-def _as(function: Any, graph: Graph, equation: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+def as_function(
+    function: Any, graph: Graph, equation: Any, inputs: Sequence[Tensor]
+) -> list[Tensor]:
     """Unlike `Graph.traced`, the function sees the equation's own types."""
     return graph.convert(jax.make_jaxpr(function)(*(x.aval for x in equation.invars)), inputs)
 

@@ -20,6 +20,7 @@ _HELD_AS = {
         np.float32: (np.float32, np.float16, jax.dtypes.bfloat16),
         np.int32: (np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8),
         np.bool_: (np.bool_,),
+        np.complex64: (np.complex64,),
     }.items()
     for dtype in dtypes
 }
@@ -40,12 +41,16 @@ class NoForm(Exception):
 
 
 class Tensor(NamedTuple):
-    """A value of `shape`, of which the graph holds a `stored` shape that broadcasts to it."""
+    """A value of `shape`, of which the graph holds a `stored` shape that broadcasts to it.
+
+    A complex one is stored as floats, with one more axis for its real and imaginary `parts`.
+    """
 
     name: str
     shape: tuple[Any, ...]
     dtype: np.dtype
     stored: tuple[Any, ...]
+    parts: tuple[Any, ...] = ()  # the two as tensors of their own, if the graph has them
 
     @classmethod
     def of(cls, name: str, kind: Any) -> "Tensor":
@@ -167,10 +172,12 @@ class Graph:
         lacking = len(x.shape) - len(x.stored)
         if x.shape == (1,) * lacking + x.stored:
             return self.node("Unsqueeze", x.name, self.sizes(range(lacking)))
-        return self.node("Expand", x.name, self.sizes(x.shape))
+        return self.node("Expand", x.name, self.sizes(_as_stored(x)[0]))
 
     def constant(self, value: Any, dtype: Any) -> str:
         array = np.asarray(value, dtype).astype(held(dtype), copy=False)
+        if array.dtype == np.complex64:
+            array = np.stack([array.real, array.imag], -1)
         key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
         # A branch pays at each call for all that either side reads from outside it.
         owner = self._root if array.size > _SMALL else self._branch
@@ -296,9 +303,14 @@ class Graph:
         raise NoForm(f"of size {ast.unparse(term)!r}")
 
 
+def _as_stored(x: Tensor) -> tuple[tuple[Any, ...], Any]:
+    return ((*x.shape, 2), np.float32) if x.dtype == np.complex64 else (x.shape, x.dtype)
+
+
 def _described(name: str, x: Tensor) -> Any:
-    shape = [str(size) if jax.export.is_symbolic_dim(size) else int(size) for size in x.shape]
-    return helper.make_tensor_value_info(name, type_number(x.dtype), shape)
+    sizes, dtype = _as_stored(x)
+    shape = [str(size) if jax.export.is_symbolic_dim(size) else int(size) for size in sizes]
+    return helper.make_tensor_value_info(name, type_number(dtype), shape)
 
 
 def _names_read(node: Any) -> set[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 from onnx import checker, helper, shape_inference
 
@@ -13,7 +14,9 @@ from nerv_jax.errors import UsageError
 from nerv_jax.exporting.onnx import (
     arithmetic,
     bits,
+    complex_numbers,
     control,
+    fourier,
     indexing,
     layout,
     products,
@@ -22,15 +25,16 @@ from nerv_jax.exporting.onnx import (
 from nerv_jax.exporting.onnx.graph import Graph, Tensor, held
 
 _OPSET, _IR_VERSION = 18, 8
-RULES = {
+_OF_REALS = {
     name: rule
     for module in (arithmetic, bits, control, indexing, layout, products, reductions)
     for name, rule in module.RULES.items()
 }
+RULES = complex_numbers.also_complex(_OF_REALS) | complex_numbers.RULES | fourier.RULES
 _TELL_ZEROS = {"atan2", "bitcast_convert_type", "nerv_loop", "pow", "rsqrt", "top_k"}
 _NEED_A_FRAME = {
     "argmax", "argmin", "conv_general_dilated", "cumlogsumexp", "cummax", "cummin", "cumprod",
-    "dynamic_slice", "nerv_loop", "reduce_prod", "scan", "sort", "top_k", "while",
+    "dynamic_slice", "fft", "nerv_loop", "reduce_prod", "scan", "sort", "top_k", "while",
 }  # fmt: skip
 
 
@@ -48,6 +52,12 @@ def model_bytes(
     shortcut: Shortcut | None = None,
 ) -> bytes:
     """A closed jaxpr as a checked ONNX file."""
+    for name, kind in zip(output_names, closed.out_avals, strict=True):
+        if kind.dtype.kind == "c":
+            raise UsageError(
+                f"{name.removeprefix('next_')} is complex, and ONNX's runtimes take and give only "
+                "real numbers. Keep its real and imaginary parts apart, or export to a .jax file."
+            )
     proto = helper.make_model(
         _graph(closed, input_names, output_names, shortcut),
         opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -133,4 +143,6 @@ def _tells_zeros(equation: Any) -> bool:
     name = equation.primitive.name
     if name == "div":
         return not isinstance(equation.invars[1], core.Literal)
+    if name in ("log", "log1p"):
+        return bool(equation.invars[0].aval.dtype == np.complex64)
     return name in _TELL_ZEROS or (name == "integer_pow" and equation.params["y"] < 0)
