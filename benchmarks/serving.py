@@ -1,135 +1,327 @@
-"""Serving against ONNX Runtime and PyTorch: `python -m benchmarks.serving [WORKLOAD ...]`.
+"""Streams against ONNX Runtime and OpenVINO: `python -m benchmarks.serving [SHAPE ...]`.
 
-The contenders take turns, and each leaves its threads time to fall asleep before the next.
+The peers run PyTorch's export of each model, made for just that piece's size, and count at the
+better of one and two threads. All contenders take and give NumPy arrays. They take turns, and each
+leaves its threads time to fall asleep before the next.
 """
 
-import io
+import functools
+import logging
+import re
 import statistics
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import onnxruntime
+import psutil
 import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 import nerv_jax as nj
 
-ROUNDS = 7
-REST_SECONDS = 0.1
-OURS, RUNTIME, TORCH, EXPORTED = "nerv_jax", "ONNX Runtime", "PyTorch", "our export"
+ROUNDS, TURN_SECONDS, REST_SECONDS = 3, 0.2, 0.15
+THREADS = (1, 2)
+PRECISIONS = ("float32", "bfloat16", "int8")
+OURS = tuple(f"nerv_jax {precision}" for precision in PRECISIONS)
+RUNTIME, RUNTIME_INT8 = "ONNX Runtime float32", "ONNX Runtime int8"
+VINO = {"OpenVINO f32": "f32", "OpenVINO bf16": "bf16"}
+PEERS, EXPORTED = (RUNTIME, RUNTIME_INT8, *VINO), "our export"
 
-Calls = dict[str, Callable[[], Any]]
+Contender = tuple[str, Callable[[], Any]]
+
+
+class Shape(NamedTuple):
+    """A stack of cells under an affine layer, and the piece that a call brings.
+
+    Attributes:
+        spliced: how many frames, up to the present one, stand side by side before the first cell.
+        words: the rows of an embedding before the first cell, or 0.
+    """
+
+    cell: str
+    dim_in: int
+    hidden: int
+    depth: int
+    dim_out: int
+    frames: int = 1
+    rows: int = 1
+    spliced: int = 1
+    words: int = 0
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each cell's input."""
+        return [self.dim_in * self.spliced] + [self.hidden] * (self.depth - 1)
+
+    @property
+    def multiplied_weights(self) -> int:
+        gates = {"LSTM": 4, "GRU": 3}[self.cell]
+        inputs = sum(width + self.hidden for width in self.widths)
+        return (gates * inputs + self.dim_out) * self.hidden
+
+    def model(self) -> nj.Model:
+        layers = {}
+        if self.words:
+            layers["embed"] = nj.layers.Embedding(self.words, self.dim_in)
+        if self.spliced > 1:
+            layers["splice"] = nj.layers.Splice(self.dim_in, range(1 - self.spliced, 1))
+        for number, width in enumerate(self.widths):
+            layers[f"cell{number}"] = getattr(nj.layers, self.cell)(width, self.hidden)
+        network = nj.sequential(**layers, out=nj.layers.Affine(self.hidden, self.dim_out))
+        return nj.Model(network, network.init(jax.random.key(0)))
+
+    def piece(self) -> np.ndarray:
+        random, lead = np.random.default_rng(0), (self.frames, self.rows)
+        if self.words:
+            return random.integers(self.words, size=lead, dtype=np.int32)
+        return random.standard_normal((*lead, self.dim_in), np.float32)
+
+
+SHAPES = {
+    "amp": Shape("LSTM", 1, 20, 1, 1, frames=64),
+    "detector": Shape("LSTM", 40, 128, 2, 8),
+    "denoiser": Shape("GRU", 161, 400, 2, 161),
+    "utterance": Shape("LSTM", 40, 128, 2, 8, frames=1024),
+    "callers": Shape("LSTM", 80, 512, 2, 500, frames=4, rows=32),
+    "token": Shape("LSTM", 200, 200, 2, 10_000),
+    "keyword": Shape("LSTM", 40, 192, 1, 12, frames=2, spliced=5),
+    "keyboard": Shape("LSTM", 96, 256, 1, 4000, words=4000),
+    "sensors": Shape("GRU", 24, 96, 2, 4, frames=8, rows=8),
+}
 
 
 class Peer(nn.Module):
-    def __init__(self, first: nn.Module, dim_in: int, hidden: int, dim_out: int) -> None:
+    """Its state is the frames that a splice keeps, if any, and then the cells'."""
+
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.first, self.lstm = first, nn.LSTM(dim_in, hidden, 2)
-        self.out = nn.Linear(hidden, dim_out)
+        self.shape = shape
+        self.embed = nn.Embedding(shape.words, shape.dim_in) if shape.words else nn.Identity()
+        self.cells = getattr(nn, shape.cell)(shape.widths[0], shape.hidden, shape.depth)
+        self.out = nn.Linear(shape.hidden, shape.dim_out)
+
+    def first_state(self) -> dict[str, np.ndarray]:
+        shape = self.shape
+        sizes = {"kept": (shape.spliced - 1, shape.rows, shape.dim_in)} if shape.spliced > 1 else {}
+        names = ["h", "c"] if shape.cell == "LSTM" else ["h"]
+        sizes |= dict.fromkeys(names, (shape.depth, shape.rows, shape.hidden))
+        return {name: np.zeros(size, np.float32) for name, size in sizes.items()}
 
     def forward(self, x: Any, *state: Any) -> tuple[Any, ...]:
-        y, after = self.lstm(self.first(x), state or None)
-        return self.out(y), *after[: len(state)]
+        x, kept, frames = self.embed(x), [], self.shape.frames
+        if self.shape.spliced > 1:
+            line, state = torch.cat([state[0], x]), state[1:]
+            x = torch.cat([line[t : t + frames] for t in range(self.shape.spliced)], 2)
+            kept = [line[frames:]]
+        y, after = self.cells(x, state if self.shape.cell == "LSTM" else state[0])
+        return self.out(y), *kept, *(after if self.shape.cell == "LSTM" else [after])
 
 
-def detector() -> tuple[nj.Model, Peer]:
-    layers = nj.layers
-    network = nj.sequential(
-        lower=layers.LSTM(40, 128), upper=layers.LSTM(128, 128), out=layers.Affine(128, 8)
-    )
-    return nj.Model(network, network.init(jax.random.key(0))), Peer(nn.Identity(), 40, 128, 8)
+def in_onnx_runtime(path: Path, feed: dict[str, np.ndarray], threads: int) -> Callable[[], Any]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return functools.partial(onnxruntime.InferenceSession(path, options).run, None, feed)
 
 
-def carrying(step: Callable[..., Any], *first: Any) -> Callable[[], Any]:
-    """Calls of `step(*state) -> (output, *state)`, each on the state that the last one gave."""
-    state = list(first)
+def in_openvino(path: Path, feed: dict[str, np.ndarray], threads: int, kind: str) -> Any:
+    sys.modules["openvino_telemetry"] = None  # or importing OpenVINO reports to its makers
+    import openvino
 
-    def call() -> Any:
-        output, *state[:] = step(*state)
-        return np.asarray(output)
-
-    return call
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": kind}
+    request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
+    return functools.partial(request.infer, feed, share_inputs=True, share_outputs=True)
 
 
-def peers(peer: Peer, x: np.ndarray, *state: np.ndarray) -> Calls:
-    tensors, names = tuple(map(torch.from_numpy, (x, *state))), ["x", "h", "c"][: 1 + len(state)]
-    with warnings.catch_warnings(action="ignore"), io.BytesIO() as file:
-        torch.onnx.export(peer, tensors, file, input_names=names, dynamo=False)
-        session = onnxruntime.InferenceSession(file.getvalue())
-    return {
-        RUNTIME: carrying(
-            lambda *own: session.run(None, dict(zip(names, (x, *own), strict=True))), *state
-        ),
-        TORCH: carrying(lambda *own: peer(tensors[0], *own), *tensors[1:]),
+def peers(shape: Shape, folder: Path) -> Iterator[Contender]:
+    peer, whole, small = Peer(shape), folder / "peer.onnx", folder / "int8.onnx"
+    feed = {"x": shape.piece()} | peer.first_state()
+    with warnings.catch_warnings(action="ignore"):
+        tensors = tuple(map(torch.from_numpy, feed.values()))
+        torch.onnx.export(peer, tensors, whole, input_names=list(feed), dynamo=False)
+    quantize_dynamic(whole, small, weight_type=QuantType.QInt8)
+    for threads in THREADS:
+        yield RUNTIME, in_onnx_runtime(whole, feed, threads)
+        yield RUNTIME_INT8, in_onnx_runtime(small, feed, threads)
+        for name, kind in VINO.items():
+            yield name, in_openvino(whole, feed, threads, kind)
+
+
+def ours(shape: Shape, folder: Path) -> Iterator[Contender]:
+    model, piece = shape.model(), shape.piece()
+    for name, precision in zip(OURS, PRECISIONS, strict=True):
+        yield name, functools.partial(model.stream(shape.rows, precision=precision), piece)
+    stream = model.stream(shape.rows)
+    for _ in range(shape.spliced):  # the file is timed in mid-sequence
+        stream(piece)
+    feed = {"input1": piece, "lengths": np.full(shape.rows, shape.frames, np.int32)} | stream.state
+    nj.export(folder / "ours.onnx", model, streaming=True)
+    for threads in THREADS:
+        yield EXPORTED, in_onnx_runtime(folder / "ours.onnx", feed, threads)
+
+
+def durations(call: Callable[[], Any]) -> list[float]:
+    """The seconds of each call of one turn, after one that wakes threads and fills caches."""
+    time.sleep(REST_SECONDS)
+    call()
+    seconds, end = [], time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < end:
+        call()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+class Latency(NamedTuple):
+    """In milliseconds."""
+
+    median: float
+    tail: float
+
+    def __str__(self) -> str:
+        return f"{self.median:.3g} ({self.tail:.3g})"
+
+
+def race(contenders: list[Contender]) -> dict[str, Latency]:
+    """Of contenders with one name, the one with the lowest median counts."""
+    rounds = [[durations(call) for _, call in contenders] for _ in range(ROUNDS)]
+    best: dict[str, Latency] = {}
+    for (name, _), turns in zip(contenders, zip(*rounds, strict=True), strict=True):
+        own = Latency(*np.percentile(np.concatenate(turns), [50, 99]) * 1e3)
+        best[name] = min(own, best.get(name, own))
+    return best
+
+
+def least_seconds(call: Callable[[], Any]) -> float:
+    return min(durations(call))
+
+
+def reading_seconds(weights: int) -> float:
+    """For that many float32, again and again, where each thread's cache may keep its own share."""
+    repeats = max(2, 50_000_000 // weights)
+
+    def read(share: np.ndarray) -> None:
+        rows = np.broadcast_to(share, (repeats, len(share)))
+        np.vecdot(rows, rows)
+
+    def on(threads: int) -> float:
+        shares = np.array_split(np.ones(weights, np.float32), threads)
+        with ThreadPoolExecutor(threads) as pool:
+            return least_seconds(lambda: list(pool.map(read, shares))) / repeats
+
+    return min(map(on, THREADS))
+
+
+@functools.cache
+def products_a_second() -> float:
+    """Multiplications in float32 matrix products, at the best that NumPy or PyTorch reaches."""
+    torch.set_num_threads(max(THREADS))
+    squares = [torch.ones(size, size) for size in (256, 512, 1024)]
+    squares += [square.numpy() for square in squares]
+    return max(len(x) ** 3 / least_seconds(lambda x=x: x @ x) for x in squares)
+
+
+def limit_cells(shape: Shape, ms: float) -> list[str]:
+    reading = reading_seconds(shape.multiplied_weights) * 1e3
+    products = shape.multiplied_weights * shape.frames * shape.rows / products_a_second() * 1e3
+    return [f"{reading:.3g}", f"{products:.3g}", f"{ms / max(reading, products):.1f}"]
+
+
+def ratio(times: dict[str, Latency], theirs: Iterable[str], own: Iterable[str]) -> float:
+    return min(times[name].median for name in theirs) / min(times[name].median for name in own)
+
+
+def print_table(title: str, head: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    head = list(head)
+    print(f"\n{title}\n")
+    for row in head, ["---"] * len(head):
+        print("|", " | ".join(row), "|")
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def print_speeds(shapes: dict[str, Shape]) -> None:
+    times: dict[str, dict[str, Latency]] = {}
+
+    def measured(name: str) -> list[Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            given = shapes[name], Path(folder)
+            times[name] = race([*ours(*given), *peers(*given)])
+        return [name, *(times[name][who] for who in OURS + PEERS)]
+
+    title = "Milliseconds a call: the median (and the 99th percentile)"
+    print_table(title, ["Shape", *OURS, *PEERS], map(measured, shapes))
+
+    ratios = {
+        name: [ratio(own, [RUNTIME, "OpenVINO f32"], OURS[:1]), ratio(own, PEERS, OURS)]
+        for name, own in times.items()
     }
-
-
-def exported(model: nj.Model, x: np.ndarray, state: dict[str, np.ndarray]) -> Callable[[], Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        nj.export(Path(folder, "model.onnx"), model, streaming=bool(state))
-        session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
-    given, names = {"input1": x, "lengths": np.int32([len(x)])}, sorted(state)
-    return carrying(
-        lambda *own: session.run(None, given | dict(zip(names, own, strict=True))),
-        *map(state.get, names),
+    columns = list(zip(*ratios.values(), strict=True))
+    ratios |= {"geometric mean": list(map(statistics.geometric_mean, columns))}
+    ratios |= {"worst": list(map(min, columns))}
+    print_table(
+        "The best peer's time over ours",
+        ["Shape", "float32 against float32", "fastest against fastest"],
+        ([name, *(f"{value:.2f}" for value in own)] for name, own in ratios.items()),
+    )
+    print_table(
+        f"The limit in float32, in milliseconds, at {2e-9 * products_a_second():.0f} GFLOP/s",
+        ["Shape", "Reading the weights", "Doing the products", "Our time over the larger"],
+        ([name, *limit_cells(shapes[name], own[OURS[0]].median)] for name, own in times.items()),
+    )
+    print_table(
+        "Streaming exports in ONNX Runtime, in milliseconds",
+        ["Shape", "Ours", "PyTorch's", "Our time over PyTorch's"],
+        (
+            [name, own[EXPORTED], own[RUNTIME], f"{ratio(own, [EXPORTED], [RUNTIME]):.2f}"]
+            for name, own in times.items()
+        ),
     )
 
 
-def stream() -> tuple[Calls, int]:
-    (model, peer), zeros = detector(), np.zeros((2, 1, 128), np.float32)
-    x = np.random.default_rng(0).standard_normal((1, 1, 40), np.float32)
-    feed = model.stream()
-    ours = {OURS: lambda: feed(x[:, 0]), EXPORTED: exported(model, x, feed.state)}
-    return ours | peers(peer, x, zeros, zeros), 300
+def weight_bytes(shape: Shape) -> list[str]:
+    model = shape.model()
+    texts = (model.stream(shape.rows, precision=own).describe() for own in PRECISIONS)
+    counts = [int(re.findall(r"weights: ([\d,]+) bytes", t)[0].replace(",", "")) for t in texts]
+    return [f"{count:,} ({count / counts[0]:.2f})" for count in counts]
 
 
-def token() -> tuple[Calls, int]:
-    network = nj.language_model(10_000, 200, dropout=0.0)
-    model, zeros = nj.Model(network, network.init(jax.random.key(0))), np.zeros((2, 1, 200), "f4")
-    peer = Peer(nn.Embedding(10_000, 200), 200, 200, 10_000)
-    ours = {OURS: carrying(lambda carry: nj.next_token(model, [3], carry), None)}
-    return ours | peers(peer, np.full((1, 1), 3), zeros, zeros), 150
+def resident_sizes(shape: Shape, marks: Iterable[int]) -> Iterator[list[str]]:
+    stream, piece, done = shape.model().stream(shape.rows), shape.piece(), 0
+    for mark in marks:
+        for _ in range(mark - done):
+            stream(piece)
+        done = mark
+        yield [f"{done:,}", f"{psutil.Process().memory_info().rss / 2**20:.2f}"]
 
 
-def utterance() -> tuple[Calls, int]:
-    model, peer = detector()
-    x = np.random.default_rng(0).standard_normal((1024, 1, 40), np.float32)
-    return {OURS: lambda: model(x[:, 0]), EXPORTED: exported(model, x, {})} | peers(peer, x), 10
-
-
-def race(calls: Calls, count: int) -> dict[str, np.ndarray]:
-    """Milliseconds `[round, call]` of each contender, after a round that warms it up."""
-    times = {name: np.zeros((ROUNDS + 1, count)) for name in calls}
-    with torch.inference_mode():
-        for turn in range(ROUNDS + 1):
-            for name, call in calls.items():
-                time.sleep(REST_SECONDS)
-                for number in range(count):
-                    start = time.perf_counter()
-                    call()
-                    times[name][turn, number] = (time.perf_counter() - start) * 1e3
-    return {name: own[1:] for name, own in times.items()}
+def print_memory(shapes: dict[str, Shape]) -> None:
+    print_table(
+        "Bytes of a stream's weights (and their share of float32's)",
+        ["Shape", *PRECISIONS],
+        ([name, *weight_bytes(shape)] for name, shape in shapes.items()),
+    )
+    print_table(
+        "The memory of the process, while the amp takes one frame a call",
+        ["Calls", "Resident MiB"],
+        resident_sizes(SHAPES["amp"]._replace(frames=1), [1000, 10_000, 100_000, 1_000_000]),
+    )
 
 
 def main(names: list[str]) -> None:
-    workloads, ratios = {work.__name__: work for work in (stream, token, utterance)}, []
-    print(f"| ms a call (99th percentile) | {OURS} | {RUNTIME} | {TORCH} | ratio | {EXPORTED} |")
-    print("|---|---|---|---|---|---|")
-    for name in names or workloads:
-        times = race(*workloads[name]())
-        means = {who: np.median(own.mean(axis=1)) for who, own in times.items()}
-        shown = {who: f"{means[who]:.3g} ({np.percentile(times[who], 99):.3g})" for who in times}
-        ratios.append(min(means[RUNTIME], means[TORCH]) / means[OURS])
-        cells = [name, shown[OURS], shown[RUNTIME], shown[TORCH], f"{ratios[-1]:.2f}"]
-        print("|", " | ".join([*cells, shown.get(EXPORTED, "")]), "|", flush=True)
-    print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+    if unknown := set(names) - set(SHAPES):
+        sys.exit(f"There is no shape {min(unknown)!r}. Choose from {', '.join(SHAPES)}.")
+    logging.disable(logging.WARNING)  # the quantiser's advice would land inside the table
+    shapes = {name: SHAPES[name] for name in names or SHAPES}
+    print_speeds(shapes)
+    print_memory(shapes)
 
 
 if __name__ == "__main__":
