@@ -308,6 +308,10 @@ def assert_same(got, wanted, dtype, signs, label):
 
 
 QUICK = ("float32", "int32", "bool")
+# XLA gives a minimum of bfloat16 to this library, which loses NaN. It refuses unknown options.
+WITHOUT_YNNPACK = (
+    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version__.startswith("0.10.") else None
+)
 
 
 @pytest.mark.parametrize(
@@ -323,7 +327,10 @@ def test_every_rule_gives_the_values_of_jax(dtype):
         name: functools.partial(flat, f) for name, (types, f) in TABLE.items() if dtype in types
     }
     # One program for all rows compiles much sooner than one for each.
-    wanted = jax.jit(lambda *given: {name: row(*given) for name, row in rows.items()})(*arrays)
+    wanted = jax.jit(
+        lambda *given: {name: row(*given) for name, row in rows.items()},
+        compiler_options=WITHOUT_YNNPACK if dtype == "bfloat16" else None,
+    )(*arrays)
     for name, row in rows.items():
         try:
             results, used = in_onnx(row, *arrays)
