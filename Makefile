@@ -52,6 +52,7 @@ bench: .venv/.peer
 	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.modern_cells
+	$(BIN)/python -m benchmarks.guests
 	$(BIN)/python -m benchmarks.serving
 
 # In an environment of its own, since JAX looks for a card wherever it finds the CUDA plugin.

@@ -2,6 +2,7 @@ from . import errors as errors
 from . import layers as layers
 from . import nnx as nnx
 from . import optim as optim
+from . import torch as torch
 from .compiler.accelerate import accelerate as accelerate
 from .compiler.description import describe as describe
 from .compiler.scan import scan as scan

@@ -34,6 +34,21 @@ def readme(after):
     assert page.history[-1].train_perplexity < 1.3  # a model without memory cannot get below 1.7
 
 
+def guests(after):
+    page = after("nj.accelerate")
+    plain = jax.grad(lambda params: (page.rnn.apply(params, page.x) ** 2).mean())
+    assert_close(page.gradients, plain(page.params))
+    assert "forward loop" in page.printed and "lax.scan" not in page.printed
+
+    page = after("nj.torch.scan")
+    whole = page.torch.nn.LSTM(8, 64)
+    whole.load_state_dict({f"{name}_l0": x for name, x in page.lstm.state_dict().items()})
+    hs = whole(page.xs)[0]
+    hs.square().mean().backward()
+    page.torch.testing.assert_close(page.hs, hs)
+    assert_close(1e3 * page.lstm.weight_hh.grad.numpy(), 1e3 * whole.weight_hh_l0.grad.numpy())
+
+
 def concepts(after):
     page = after("nj.ParamRepo")
     assert list(page.repo) == ["affine.weight", "b"] and page.repo["b"].tolist() == [1, 1]

@@ -1,5 +1,5 @@
 import doctest
-import importlib
+import importlib.util
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The other pages show calls on the reader's own files.
 SELF_CONTAINED = ["README", "concepts", "layers", "scan", "training", "language-models"]
 SELF_CONTAINED += ["sequences", "serving"]
+SELF_CONTAINED += ["guests"] * bool(importlib.util.find_spec("torch"))
 
 
 @pytest.mark.slow

@@ -13,6 +13,8 @@ FOLDER = Path(__file__).parents[1] / "examples"
     "path", sorted(set(FOLDER.glob("*.py")) - {FOLDER / "demo.py"}), ids=lambda path: path.stem
 )
 def test_an_examples_own_check_of_learning_passes(path):
+    if "torch" in path.stem:
+        pytest.importorskip("torch")
     runpy.run_path(str(path))
 
 

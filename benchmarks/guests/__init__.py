@@ -1,0 +1,1 @@
+"""Our loop inside the code of other libraries."""

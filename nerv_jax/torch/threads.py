@@ -1,0 +1,32 @@
+"""Keeps PyTorch's threads off the cores while a loop of ours runs.
+
+After each operation, OpenMP's idle threads spin for some milliseconds, which is as long as a whole
+loop takes. OpenMP can be told to let them go, and starts them again when they are next needed.
+"""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Iterator
+
+import torch
+
+# It is found among the libraries that PyTorch's own has loaded, if that has OpenMP 5.
+_PAUSE = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+_SOFTLY = 1
+_SECONDS_A_THREAD = 2e-4  # a loop that is done sooner gains less than starting a thread costs
+
+
+class Turns:
+    """The runs of one loop. How long the last one took decides about the next."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    @contextlib.contextmanager
+    def next(self) -> Iterator[None]:
+        if _PAUSE and self._seconds > _SECONDS_A_THREAD * torch.get_num_threads():
+            _PAUSE(_SOFTLY)
+        started = time.perf_counter()
+        yield
+        self._seconds = time.perf_counter() - started

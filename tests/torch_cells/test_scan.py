@@ -1,0 +1,388 @@
+import random
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import jax  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+import nerv_jax as nj  # noqa: E402
+from nerv_jax.torch import loop  # noqa: E402
+from nerv_jax.torch.threads import Turns  # noqa: E402
+from tests.torch_cells.twins import assert_twins, drawn, python_loop, results  # noqa: E402
+
+H, XS = drawn(0, 3, 4), drawn(1, 7, 3, 4)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def compilations(caplog):
+    """Counts those since it was last asked."""
+
+    def count():
+        found = caplog.text.count("Compiling")
+        caplog.clear()
+        return found
+
+    with jax.log_compiles():
+        yield count
+
+
+class Cell(nn.Module):
+    """`step(self, carry, x)`, with the given attributes."""
+
+    def __init__(self, step, **parts):
+        super().__init__()
+        self.step = step
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, carry, x):
+        return self.step(self, carry, x)
+
+
+def simple(**parts):
+    def step(self, h, x):
+        h = self.act(self.linear(h) * self.gain + x)
+        return h, h
+
+    return Cell(step, **{"linear": nn.Linear(4, 4), "gain": 0.5, "act": nn.Tanh()} | parts)
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(context, voltage, slope):
+        context.save_for_backward(voltage)
+        context.slope = slope
+        return (voltage > 0).float()
+
+    @staticmethod
+    def backward(context, error):
+        error = error.clone()
+        error[context.saved_tensors[0].abs() > 2] = 0
+        return error / (1 + context.slope * context.saved_tensors[0].abs()) ** 2, None
+
+
+class Pair(torch.autograd.Function):
+    """Keeps a result, has one without a gradient, and leaves a broadcast to autograd."""
+
+    @staticmethod
+    def forward(context, factor, x, scale):
+        y, signs = (x * scale).tanh(), x > 0
+        context.save_for_backward(y, signs)
+        context.mark_non_differentiable(signs)
+        return y, signs, x * factor
+
+    @staticmethod
+    def backward(context, first, _, second):
+        y, signs = context.saved_tensors
+        return None, first * y + second * signs, first - second
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda x: x)
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, error: -error)
+
+
+def spiking(self, carry, x):
+    voltage, spikes = carry
+    voltage = 0.9 * voltage + x + self.linear(spikes)
+    spikes = Spike.apply(voltage - 1, self.slope)
+    voltage -= spikes.detach()
+    return (voltage, spikes), spikes
+
+
+def paired(self, h, x):
+    y, signs, z = Pair.apply(0.5, Reversed.apply(h + x), self.scale)
+    z *= signs
+    return y + z, Reversed.apply(Reversed.apply(z) * Reversed.apply(self.scale))
+
+
+def test_an_lstm_cell_in_the_native_loop():
+    cell = Cell(lambda self, s, x: (s := self.lstm(x, s), s[0]), lstm=nn.LSTMCell(4, 16))
+    assert_twins(cell, (drawn(2, 3, 16), drawn(3, 3, 16)), XS)
+    pieces = next(reversed(loop._PROGRAMS.values()))
+    given = {name: torch.zeros(kind[0]).numpy() for name, kind in pieces.tape.kinds.items()}
+    given[pieces.tape.frames[0]] = torch.zeros(16, 3, 4).numpy()
+    with jax.enable_x64():
+        text = nj.describe(lambda own: pieces.piece(own, [], jax.numpy.arange(16) > 8), given)
+    assert text.count("loop: native") == 2 * nj.Tuning().expects_native_loop()
+
+
+def test_a_gru_cell_with_ids_and_trees():
+    def step(self, carry, x):
+        h = self.gru(self.table(x["ids"]), carry["h"])
+        h = torch.where(x["mask"][:, None], h, carry["h"])
+        return {"h": h, "count": carry["count"] + 1}, [h.argmax(1), None, (h, x["mask"])]
+
+    cell = Cell(step, gru=nn.GRUCell(5, 4), table=nn.Embedding(6, 5, padding_idx=0))
+    xs = {"ids": torch.randint(6, (7, 3)), "mask": XS[..., 0] > -0.5}
+    assert_twins(cell, {"h": H, "count": torch.tensor(2**40)}, xs)
+
+
+def test_a_function_with_tensors_from_outside():
+    weight = drawn(2, 4, 4)
+    context = Spike.apply(weight[0], 2.0) * 2
+
+    def step(h, x):
+        turn = torch.linalg.matrix_exp(weight - weight.t())  # it has no rule, and needs none
+        h = (h @ turn + x * context).tanh() * weight[0, 0].item()
+        return h, h
+
+    assert_twins(step, H, XS, [weight])
+
+
+def test_spikes_with_their_own_backward_which_may_change():
+    cell = Cell(spiking, linear=nn.Linear(4, 4), slope=2.0)
+    for cell.slope in (2.0, 5.0):
+        assert_twins(cell, (H, torch.zeros(3, 4)), XS)
+
+
+def test_functions_of_many_shapes():
+    assert_twins(Cell(paired, scale=nn.Parameter(drawn(2, 4).detach())), H, XS)
+
+
+def test_batch_norm_keeps_its_statistics_and_follows_eval():
+    cell = simple(act=nn.Sequential(nn.BatchNorm1d(4), nn.Tanh()))
+    assert_twins(cell, H, XS, tolerance=2e-3)
+    assert cell.act[0].num_batches_tracked == len(XS)
+    assert_twins(cell.eval(), H, XS)
+
+
+def test_new_lengths_weights_and_numbers_compile_nothing(compilations):
+    cell = simple(act=nn.Sequential(nn.LayerNorm(4), nn.Tanh()))
+    optimiser = torch.optim.SGD(cell.parameters(), 0.1)
+    assert_twins(cell, H, XS)
+    assert compilations()
+    for steps in (1, 32, 33, 70):
+        optimiser.zero_grad()
+        python_loop(cell, H, XS)[1].sum().backward()
+        optimiser.step()
+        cell.gain *= 0.9
+        assert_twins(cell, H, drawn(steps, 3, steps, 4).transpose(0, 1), tolerance=1e-3)
+    assert not compilations()
+
+
+def test_every_change_to_the_cell_is_followed():
+    cell = simple()
+    changes = [
+        lambda: None,
+        lambda: cell.linear.weight.data.mul_(2),
+        lambda: setattr(cell, "linear", nn.Linear(4, 4)),
+        lambda: setattr(cell, "act", nn.Hardtanh(-0.5, 0.5)),
+        lambda: setattr(cell.act, "max_val", 0.7),
+        lambda: cell.linear.register_forward_hook(lambda _, __, y: -y),
+        lambda: cell.linear.bias.requires_grad_(False),
+        lambda: nn.utils.parametrizations.weight_norm(cell.linear),
+    ]
+    for change in changes:
+        change()
+        assert_twins(cell, H, XS)
+
+
+def test_dropout_is_new_at_each_step_and_follows_the_seed_and_eval():
+    cell = Cell(lambda self, h, x: (h, self.drop(x)), drop=nn.Dropout(0.25))
+    xs = torch.ones(20, 10, 50, requires_grad=True)
+
+    def run(seed):
+        torch.manual_seed(seed)
+        return nj.torch.scan(cell, None, xs)[1]
+
+    ys = run(0)
+    assert ys.unique().tolist() == pytest.approx([0, 4 / 3]) and abs(ys.mean() - 1) < 0.03
+    assert len(ys.unique(dim=0)) == len(ys) and ys.equal(run(0)) and not ys.equal(run(1))
+    assert torch.autograd.grad(ys.sum(), xs)[0].allclose(ys)
+    cell.eval()
+    assert run(0).equal(xs)
+
+
+def test_random_numbers_have_pytorchs_distributions():
+    def step(_, x):
+        new, size = torch.empty_like, x.shape
+        return None, [
+            *(torch.rand(size), torch.rand_like(x), torch.randn(size), torch.randn_like(x)),
+            *(x.bernoulli(), new(x).bernoulli_(0.8), new(x).uniform_(-1, 2), torch.normal(x, 2)),
+            *(new(x).exponential_(2), new(x).normal_(1, 0.5), torch.normal(1, 2, size)),
+        ]
+
+    xs, levels = torch.full((16, 1000), 0.3), torch.tensor([0.1, 0.4, 0.6, 0.9])
+    ours, plain = (
+        torch.stack(f(step, None, xs)[1]).flatten(1) for f in (nj.torch.scan, python_loop)
+    )
+    torch.testing.assert_close(
+        ours.quantile(levels, 1), plain.quantile(levels, 1), atol=0.15, rtol=0
+    )
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-11), (torch.bfloat16, 0.1)])
+def test_other_number_types(dtype, tolerance):
+    given = drawn(0, 3, 4, dtype=dtype), drawn(1, 5, 3, 4, dtype=dtype)
+    assert_twins(simple(gain=0.3).to(dtype), *given, tolerance=tolerance)
+    assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode):
+    cell = Cell(lambda self, s, x: (s := self.lstm(x, s), s[0]), lstm=nn.LSTMCell(4, 4))
+    with mode():
+        ours, plain = (scan(cell, (H, H), XS) for scan in (nj.torch.scan, python_loop))
+    torch.testing.assert_close(ours, plain)
+    assert not ours[1].requires_grad
+
+
+def test_the_steps_that_fill_a_piece_make_no_nan():
+    scale = torch.tensor(1.0, requires_grad=True)
+    step = lambda h, x: (h - 1, (h * x * scale).log())  # noqa: E731
+    assert_twins(step, torch.tensor(3.0), torch.ones(3), [scale])
+
+
+def test_an_output_that_the_loss_leaves_out_makes_no_nan():
+    step = lambda h, x: (h * x, (h, (h - h).sqrt()))  # noqa: E731
+    totals = (scan(step, H, XS)[1][0].sum() for scan in (nj.torch.scan, python_loop))
+    torch.testing.assert_close(*(torch.autograd.grad(total, [H, XS]) for total in totals))
+
+
+def test_under_autocast():
+    cell = simple()
+    with torch.autocast("cpu"):
+        assert_twins(cell, H, XS, tolerance=0.1)
+
+
+@pytest.mark.slow
+def test_inside_torch_compile():
+    cell = simple()
+    compiled = torch.compile(lambda h: nj.torch.scan(cell, h * 2, XS), backend="aot_eager")
+    torch.testing.assert_close(compiled(H), python_loop(cell, H * 2, XS))
+
+
+def test_pytorchs_threads_leave_during_a_long_loop_and_come_back():
+    def count():
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    if sys.platform != "linux" or (threads := torch.get_num_threads()) == 1:
+        pytest.skip("needs Linux and two threads")
+    turns = Turns()
+    turns._seconds = 1.0
+    torch.ones(1 << 20).sum()
+    before = count()
+    with turns.next():
+        assert any(count() < before for _ in range(100_000))  # a thread takes a moment to go
+    assert torch.ones(1 << 20).sum() == 1 << 20 and torch.get_num_threads() == threads
+
+
+def test_tensors_may_be_changed_in_place_after_the_call():
+    cell, xs = simple(), drawn(1, 32, 3, 4)
+    expected = torch.autograd.grad(python_loop(cell, H, xs)[1].sum(), [xs, cell.linear.weight])
+    h, given = H.clone(), xs.clone()
+    last, ys = nj.torch.scan(cell, h, given)
+    with torch.no_grad():
+        for tensor in (h, given, cell.linear.weight):
+            tensor.zero_()
+    ys += 1
+    last += 1
+    torch.testing.assert_close(torch.autograd.grad(ys.sum(), [xs, cell.linear.weight]), expected)
+
+
+def test_under_a_checkpoint():
+    def scan(*given):
+        return checkpoint(nj.torch.scan, *given, use_reentrant=False)
+
+    cell = simple()
+    torch.testing.assert_close(results(scan, cell, H, XS), results(python_loop, cell, H, XS))
+
+
+def stashing(self, h, x):
+    self.last = x + self.last
+    return h, self.last
+
+
+def counting(self, h, x):
+    self.count += 1
+    return h, x if self.count < 5 else -x
+
+
+def delaying(self, h, x):
+    self.line.append(x)
+    return h, self.line.pop(0) + x
+
+
+def hooked():
+    cell = simple()
+    cell.linear.register_full_backward_hook(lambda *_: None)
+    return cell
+
+
+TICKS, STASH = iter(range(1000)), []
+REFUSED = {
+    "value into Python": lambda h, x: (h if x.sum() > 0 else -h, x),
+    "tensor's value into Python": lambda h, x: (h, torch.tensor(x.tolist())),
+    "shares memory": lambda h, x: (h, torch.from_numpy(x.detach().numpy())),
+    "uses aten.sort": lambda h, x: (h, x.sort()[0]),
+    "depends on values": lambda h, x: (h, x[x > 0].sum()),
+    "Python's random": lambda h, x: (h, x if random.random() < 2 else h),
+    "complex numbers": lambda h, x: (h, x * 1j),
+    "calls register_hook": lambda h, x: (h.register_hook(torch.neg) and h, x),
+    "through .data": lambda h, x: (h + h.data.clamp_(0, 1), x),
+    "generator of its own": lambda h, x: (h, torch.rand(2, generator=torch.Generator())),
+    "from outside, with gradients": lambda h, x, total=torch.zeros(3, 4): (h, total.add_(h)),  # noqa: B008
+    "outside the carry": lambda h, x: (h, x * float(next(TICKS))),
+    "does not repeat itself": lambda h, x: (h, x * next(TICKS)),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_cannot_be_traced_is_refused_with_its_line(cause):
+    with pytest.raises(nj.NervError, match=cause) as refusal:
+        nj.torch.scan(REFUSED[cause], H, XS)
+    line = REFUSED[cause].__code__.co_firstlineno
+    assert str(refusal.value).startswith(f"{__file__}:{'' if 'random' in cause else line}")
+
+
+@pytest.mark.parametrize(
+    "cause, cell, carry, xs",
+    [
+        ("changes self.last", Cell(stashing, last=torch.zeros(3, 4)), H, torch.zeros(7, 3, 4)),
+        ("changes self.count", Cell(counting, count=0), H, XS),
+        ("changes self.line", Cell(delaying, line=[torch.zeros(3, 4)] * 3), H, XS),
+        ("changes argument 0.count", partial(counting, SimpleNamespace(count=0)), H, XS),
+        ("changes STASH", lambda h, x: (STASH.append(x) or h, x), H, XS),
+        ("complex numbers", lambda h, x: (h, x), H, XS * 1j),
+        ("backward hook", hooked(), H, XS),
+        ("a pair", nn.GRUCell(4, 4), H, XS),
+        ("returns a float", lambda h, x: (h, 1.0), H, XS),
+        (r"carry of \[\(\(4,\).* into one of \[\(\(3, 4\)", lambda h, x: (h + x, x), H[0], XS),
+        ("part of carry must be a tensor", simple(), 0.0, XS),
+        ("on the CPU", simple(), H, XS.to("meta")),
+        ("at least one step", simple(), H, XS[:0]),
+        ("one first axis", simple(), H, (XS, XS[1:])),
+    ],
+)
+def test_other_refusals(cause, cell, carry, xs):
+    with pytest.raises(nj.NervError, match=cause):
+        nj.torch.scan(cell, carry, xs)
+
+
+def test_a_cell_that_turns_unrepeatable_is_refused_though_its_tape_is_known():
+    def step(self, h, x):
+        return h, x if not self.training or random.random() < 2 else h
+
+    cell = Cell(step).eval()
+    assert nj.torch.scan(cell, H, XS)[1].equal(XS)
+    with pytest.raises(nj.NervError, match="Python's random"):
+        nj.torch.scan(cell.train(), H, XS)
+
+
+def test_a_second_derivative_is_refused():
+    with pytest.raises(nj.NervError, match="first derivatives only"):
+        torch.autograd.grad(nj.torch.scan(simple(), H, XS)[1].sum(), XS, create_graph=True)
