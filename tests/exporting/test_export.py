@@ -81,6 +81,14 @@ def test_onnx_takes_arrays_without_frames(name, tmp_path):
         assert_close(run(first[:0], *rest, **more), expected)
 
 
+def test_lengths_are_clipped_to_an_array_without_frames(tmp_path):
+    model = model_of("own cell")
+    run, state = opened(tmp_path / "model.onnx", model, streaming=True), model.stream().state
+    y, after = run(np.zeros((0, 1, 3), np.float32), np.int32([2]), state=state)
+    assert y.shape == (0, 1, 4)
+    assert_close(after, state)
+
+
 def blind_to_nan(*last):
     """Its comparison loses the NaN that the embedding gives for a bad id."""
     network = chain(L.Embedding(6, 3), L.Lambda(lambda x: (x > 0) * 1.0), *last)

@@ -105,6 +105,8 @@ def _for_any_length(closed: Any, inputs: Sequence[Tensor], graph: Graph) -> list
     if any(equation.primitive.name in _NEED_A_FRAME for equation in _equations(closed.jaxpr)):
         timed = ((n, kind) for n, kind in enumerate(closed.out_avals) if _is_timed(kind))
         shapes = {number: graph.sizes(kind.shape) for number, kind in timed}
+        steps = {str(x.shape[0]): x.shape[0] for x in inputs if _is_timed(x)}
+        inputs = [_clipped(graph, x, steps) if x.name.startswith("lengths") else x for x in inputs]
         graph.sized_by = inputs = [_with_a_frame(graph, x) if _is_timed(x) else x for x in inputs]
     results = graph.convert(closed, inputs)
     for number, shape in shapes.items():
@@ -115,6 +117,12 @@ def _for_any_length(closed: Any, inputs: Sequence[Tensor], graph: Graph) -> list
 def _is_timed(x: Any) -> bool:
     """Only `[time, batch, ...]` has a free size in the second place."""
     return len(x.shape) > 1 and jax.export.is_symbolic_dim(x.shape[1])
+
+
+def _clipped(graph: Graph, lengths: Tensor, steps: dict[str, Any]) -> Tensor:
+    """So that no length reaches into the frame that is added. `lengths2` belongs to `time2`."""
+    most = graph.scalar(steps[lengths.name.replace("lengths", "time")], np.int32)
+    return lengths._replace(name=graph.node("Min", lengths, most))
 
 
 def _with_a_frame(graph: Graph, x: Tensor) -> Tensor:
