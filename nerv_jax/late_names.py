@@ -76,6 +76,11 @@ FAMILIES = [
     "toolkits.translation.model.family:FAMILY",
 ]
 
+# What brings a stored model up to date, by the key that its toolkit has in the model's metadata.
+MIGRATIONS = {
+    "paddle": "toolkits.paddle.formats.models:keeping_zeros",
+}
+
 # Functions that a config or a command of the engine may need, by what needs them.
 FUNCTIONS = {
     "model_config.layers": "toolkits.paddle.builder.network:build_network",

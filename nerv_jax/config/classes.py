@@ -117,7 +117,7 @@ class TrainerConfig(ConfigView):
         """
         spelling, content = spellings.read_source(path)
         if spelling == "script" and allow_script is True:
-            return view_of(function_for("a config script")(content, path, config_args or ""))
+            return function_for("a config script")(content, path, config_args or "")
         if config_args and spelling != "script":
             raise ConfigError(f"{path} is no script, so it takes no config_args. Leave them out.")
         return parse(spelling, content, cls._kind, str(path))

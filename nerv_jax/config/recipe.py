@@ -8,9 +8,17 @@ from nerv_jax import optim
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.compose.language_model import language_model
 from nerv_jax.config.view import ConfigView
-from nerv_jax.errors import ConfigError, MissingFileError, check_choice, nearest
+from nerv_jax.errors import (
+    ConfigError,
+    MissingFileError,
+    WiringError,
+    check_choice,
+    listing,
+    nearest,
+)
 from nerv_jax.files.paths import PathLike, expanded, is_there, os_errors
 from nerv_jax.graph.network import Network
+from nerv_jax.layers.registry import from_json
 from nerv_jax.optim import EpochSchedule, Rule
 
 # Inside an installed wheel, and in a checkout.
@@ -21,6 +29,9 @@ _MODEL_FIELDS = (
     "weight_drop", "activation_penalty", "temporal_penalty", "sampled_softmax",
 )  # fmt: skip
 _OPTIONAL_MODEL_FIELDS = ("input_dropout", "hidden_dropout", "init_scale")
+_FOR_PADDLE = (
+    "gradient_clipping_threshold", "average_window", "learning_rate_decay_a", "learning_rate_args",
+)  # fmt: skip
 
 
 def find_config(name: PathLike) -> Path:
@@ -50,6 +61,11 @@ def build_language_model(config: ConfigView, vocab_size: int | None) -> Network:
 def build_optimizer(config: ConfigView) -> Rule:
     """The update rule that `opt_config.method` names."""
     check_choice("opt_config.method", config.method, ("sgd", "adam"))
+    if fields := [name for name in _FOR_PADDLE if getattr(config, name)]:
+        raise ConfigError(
+            f"opt_config.method {config.method!r} would ignore Paddle's {listing(fields)}. Unset "
+            "one or the other; ours are clip_norm, average_patience and decay_divisor."
+        )
     common = {"clip_norm": config.clip_norm or None, "weight_decay": config.weight_decay}
     if config.method == "sgd":
         return optim.sgd(config.learning_rate, momentum=config.momentum, **common)
@@ -96,4 +112,9 @@ def build_graph(graph: ConfigView) -> Network:
                 f"{place}: arguments must be a table or a JSON object, not {layer.arguments!r}."
             ) from None
     connections = [[c.source, c.target, c.delay, c.initial or None] for c in graph.connections]
-    return Network.from_dict({"layers": layers, "connections": connections})
+    network = Network.from_dict({"layers": layers, "connections": connections})
+    try:
+        Network({name: from_json(layer, name) for name, layer in layers.items()}, connections)
+    except WiringError as error:
+        network.objection = f"model_config.graph: {error}"
+    return network

@@ -21,12 +21,13 @@ class ConfigView:
     tuple. Nothing can be assigned: `replace` returns a changed copy.
     """
 
-    __slots__ = ("_bytes", "_era", "_message", "_root")
+    __slots__ = ("_bytes", "_era", "_guess", "_message", "_root")
     _kind: ClassVar[str]
     _message: Message
     _root: Message  # the outermost message that this one came from
     _era: Era
     _bytes: bytes | None  # as they were read, in whatever order and packing
+    _guess: str  # what the script that made it left open, for which Paddle's bytes have no room
 
     def __init_subclass__(cls) -> None:
         cls._kind = cls.__name__
@@ -34,7 +35,8 @@ class ConfigView:
 
     def __new__(cls, **fields: Any) -> Self:
         """A config of `fields`, in the values that `replace` takes."""
-        return view_of(tables.updated(schema.message_class(cls._kind)(), fields, cls._kind))
+        message = tables.updated(schema.message_class(cls._kind)(), fields, cls._kind)
+        return view_of(message, guess=_guess_in(fields.values()))
 
     @classmethod
     def from_proto_string(cls, data: bytes) -> Self:
@@ -89,7 +91,8 @@ class ConfigView:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values. A message field takes a view or a dict; None unsets."""
-        return self._with(tables.updated(self._message, changes, f"{self._name}.replace"))
+        message = tables.updated(self._message, changes, f"{self._name}.replace")
+        return self._with(message, _guess_in(changes.values()))
 
     def without_unknown_fields(self) -> Self:
         """A copy without the fields that the schema lacks, which only binary can hold."""
@@ -97,8 +100,9 @@ class ConfigView:
         message.DiscardUnknownFields()
         return self._with(message)
 
-    def _with(self, message: Message) -> Self:
-        return view_of(message, self._era, None if self._root is self._message else self._root)
+    def _with(self, message: Message, guess: str = "") -> Self:
+        root = None if self._root is self._message else self._root
+        return view_of(message, self._era, root, guess=guess or self._guess)
 
     @property
     def _name(self) -> str:
@@ -119,7 +123,7 @@ class ConfigView:
 
     def _wrapped(self, value: Any, field: Field) -> Any:
         if field.message_type:
-            return view_of(value, self._era, self._root)
+            return view_of(value, self._era, self._root, guess=self._guess)
         return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
     def __getattr__(self, name: str) -> Any:
@@ -147,7 +151,7 @@ class ConfigView:
 
     def __reduce__(self) -> tuple[Any, ...]:
         root = view_of(self._root)._identity()
-        return _restored, (self._identity(), root, self._era, self._bytes)
+        return _restored, (self._identity(), root, self._era, self._bytes, self._guess)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{k}={v!r}" for k, v in tables.to_table(self._message).items())
@@ -160,14 +164,24 @@ class ConfigView:
 
 
 def view_of(
-    message: Message, era: Era = "double", root: Message = None, data: bytes | None = None
+    message: Message,
+    era: Era = "double",
+    root: Message = None,
+    data: bytes | None = None,
+    guess: str = "",
 ) -> Any:
     """A view of `message`, which nothing may change afterwards."""
     view = object.__new__(_CLASSES.get(message.DESCRIPTOR.name, ConfigView))
     root = message if root is None else root
-    for slot, value in {"_message": message, "_era": era, "_root": root, "_bytes": data}.items():
+    slots = {"_message": message, "_era": era, "_root": root, "_bytes": data, "_guess": guess}
+    for slot, value in slots.items():
         object.__setattr__(view, slot, value)
     return view
+
+
+def _guess_in(values: Iterable[Any]) -> str:
+    parts = (x for value in values for x in (value if isinstance(value, list | tuple) else [value]))
+    return max((part._guess for part in parts if isinstance(part, ConfigView)), default="")
 
 
 def parse(spelling: str, content: Any, kind: str, source: str) -> Any:
@@ -213,6 +227,8 @@ def _parse(spelling: str, content: Any, kind: str, source: str) -> Any:
     return view_of(*read(content.removeprefix("\ufeff"), kind, source))
 
 
-def _restored(own: tuple[str, bytes], root: tuple[str, bytes], era: Era, data: bytes | None) -> Any:
+def _restored(
+    own: tuple[str, bytes], root: tuple[str, bytes], era: Era, data: bytes | None, guess: str
+) -> Any:
     message, outer = (schema.message_class(kind).FromString(raw) for kind, raw in (own, root))
-    return view_of(message, era, None if own == root else outer, data)
+    return view_of(message, era, None if own == root else outer, data, guess)

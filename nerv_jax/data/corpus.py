@@ -72,8 +72,8 @@ def check_known(corpus: Corpus, name: PathLike) -> None:
     tokens = corpus.size - (len(corpus.offsets) - 1)
     if is_mostly_unknown(corpus.unknown, tokens):
         raise DataError(
-            f"{name}: {corpus.unknown:,} of its {tokens:,} tokens are not in the vocabulary, so a "
-            "perplexity would be that of <unk>. Check that both agree in language, case and unit, "
+            f"{name}: {corpus.unknown:,} of its {tokens:,} tokens are not in the vocabulary, so "
+            "its score would be that of <unk>. Check that both agree in language, case and unit, "
             "and that max_words and min_count keep enough. For SentencePiece, give the .model file."
         )
 

@@ -1,5 +1,6 @@
 """`Network`: named layers and time-delayed connections."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -24,14 +25,17 @@ from nerv_jax.graph import checks, schedule
 from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, as_connection
 from nerv_jax.graph.execution import execute
 from nerv_jax.graph.nested import as_layer
+from nerv_jax.graph.outputs import check_logits
 from nerv_jax.graph.param_checks import check_not_renamed, check_param, needed_params
 from nerv_jax.graph.picture import network_html
 from nerv_jax.graph.planned import Planned
-from nerv_jax.graph.pooled_frames import check_pooled_frames, with_literal_pools
+from nerv_jax.graph.pooled_frames import check_pooled_frames
 from nerv_jax.graph.run import Carry, Chunk, name_number
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.layers.base import Context, Layer, Params
+from nerv_jax.layers.losses import LossOfLogits
+from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.registry import from_json, register, to_json
 from nerv_jax.params.placement import DEVICE
 from nerv_jax.params.repo import ParamRepo
@@ -52,6 +56,9 @@ class Network(Planned):
             axis, or None for one value a sequence, such as `{"<input>[2]": "source"}`.
     """
 
+    # Why no new run is trained from it. A config's graph is built anyway, as a run may hold it.
+    objection: str | None = None
+
     def __init__(
         self,
         layers: Mapping[str, "Layer | Network"],
@@ -66,6 +73,7 @@ class Network(Planned):
         self._axes = dict(axes or {})
         super().__init__(Wiring(self.layers, self._connections, self._axes))
         check_pooled_frames(self._wiring)
+        check_logits(self)
         self._compiled = jax.jit(self._execute, static_argnums=(0, 1))
 
     @property
@@ -180,7 +188,10 @@ class Network(Planned):
                 "'connections'."
             ) from None
         built = {name: from_json(layer, name) for name, layer in layers.items()}
-        return cls(with_literal_pools(built), connections, axes)
+        for name, layer in built.items():  # what was stored keeps its meaning
+            if isinstance(layer, Pool | LossOfLogits):
+                built[name] = dataclasses.replace(layer, literal=True)
+        return cls(built, connections, axes)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Network):

@@ -1,10 +1,13 @@
 """Which layers stand behind a network's outputs."""
 
+from nerv_jax.errors import WiringError
 from nerv_jax.graph.connections import OUTPUT, End
 from nerv_jax.graph.nested import Nested, NestedFrames
 from nerv_jax.graph.planned import Planned
+from nerv_jax.layers.activations import Identity, Softmax
 from nerv_jax.layers.base import Layer
-from nerv_jax.layers.losses import Loss, Penalty
+from nerv_jax.layers.dropout import Dropout
+from nerv_jax.layers.losses import Loss, LossOfLogits, Penalty
 
 
 def maker_of(network: Planned, source: End) -> Layer | None:
@@ -13,6 +16,26 @@ def maker_of(network: Planned, source: End) -> Layer | None:
     if isinstance(layer, Nested | NestedFrames):
         return maker_of(layer.network, layer.network.wiring.feeds[OUTPUT][source.port].source)
     return layer
+
+
+def check_logits(network: Planned) -> None:
+    """Refuse a softmax before a loss that takes its own."""
+    wiring = network.wiring
+    for name, layer in wiring.layers.items():
+        if not isinstance(layer, LossOfLogits) or layer.literal:
+            continue
+        source, passed = wiring.feeds[name][0].source, set()
+        while (
+            isinstance(wiring.layers.get(source.layer), Identity | Dropout) and source not in passed
+        ):
+            passed.add(source)
+            source = wiring.feeds[source.layer][0].source
+        if isinstance(maker_of(network, source), Softmax):
+            raise WiringError(
+                f"Layer {name!r} takes logits, but {source.layer!r} gives it a softmax's output, "
+                "which it would normalise again. Feed it what that softmax gets. If both are "
+                f"meant, as to resume such a run, give {name!r} literal=True."
+            )
 
 
 def output_makers(network: Planned) -> dict[str, Layer | None]:

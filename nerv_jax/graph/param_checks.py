@@ -16,6 +16,9 @@ def needed_params(
 ) -> dict[str, Any]:
     """The parameters of `layers` by id, checked, on a device and at least float32."""
     check_kind("params", params, Mapping, "a ParamRepo, such as state.params or model.params")
+    for layer in wiring.layers.values():
+        if check := getattr(layer, "check_params", None):  # of where they come from
+            check(params)
     found = {}
     for name in layers:
         for id in wiring.param_ids[name].values():

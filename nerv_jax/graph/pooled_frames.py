@@ -1,8 +1,7 @@
 """Pooling at the frame where a recurrence has only begun, which ignores the rest of a sequence."""
 
-import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nerv_jax.errors import WiringError
@@ -55,14 +54,6 @@ def check_pooled_frames(wiring: Wiring) -> None:
                     f"that frame only. For the state after the whole sequence, {_repair(fed[name])}"
                     f'. If that frame is meant, give Pool("{pool.mode}", literal=True).'
                 )
-
-
-def with_literal_pools(layers: Mapping[str, Any]) -> dict[str, Any]:
-    """For a network that was stored or imported, which keeps its meaning."""
-    return {
-        name: dataclasses.replace(layer, literal=True) if isinstance(layer, Pool) else layer
-        for name, layer in layers.items()
-    }
 
 
 def _repair(halves: _Halves) -> str:

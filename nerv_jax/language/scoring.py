@@ -59,8 +59,10 @@ def token_scores(model: Model, vocabulary: Vocabulary, lines: Iterable[str]) -> 
     logit_port(model, vocabulary)
     port, sign = _loss_port(model)
     lines = iter(lines)
-    while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
+    for number, block in enumerate(iter(lambda: list(itertools.islice(lines, _LINES_AT_ONCE)), [])):
         corpus = Corpus.from_lines(block, vocabulary)
+        if not number:  # a later block may be a few odd lines of a text that fits
+            check_known(corpus, "The text")
         data = Packed(corpus.tokens[:-1], corpus.tokens[1:], corpus.offsets, _SLOTS, _STEPS, None)
         flat, carry = np.zeros(corpus.size, np.float32), None
         for batch, places in data.with_positions(0):

@@ -1,7 +1,7 @@
 """Loss layers: a prediction and a target in, a positive loss `[..., 1]` out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
@@ -37,9 +37,16 @@ class Loss(Layer):
         """
 
 
+@dataclass(frozen=True)
+class LossOfLogits(Loss):
+    """A loss that takes the softmax itself, so a network refuses one before it unless `literal`."""
+
+    literal: bool = field(default=False, kw_only=True, compare=False, metadata={"unsaved": True})
+
+
 @register("SoftmaxCrossEntropy")
 @dataclass(frozen=True)
-class SoftmaxCrossEntropy(Loss):
+class SoftmaxCrossEntropy(LossOfLogits):
     """`-log softmax(logits[..., classes])[target]`, for ids `[...]` or dense targets.
 
     With `samples`, training estimates the normaliser from that many classes, half of them drawn

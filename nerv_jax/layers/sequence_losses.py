@@ -11,7 +11,7 @@ from jax import Array
 from nerv_jax.errors import DataError, UsageError, check_count
 from nerv_jax.layers.base import Context, Param, Params, Port, SequenceLayer, Whole
 from nerv_jax.layers.initialisers import constant
-from nerv_jax.layers.losses import Loss
+from nerv_jax.layers.losses import Loss, LossOfLogits
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.crf import crf_loss, viterbi
 from nerv_jax.ops.ctc import ctc_loss
@@ -19,7 +19,7 @@ from nerv_jax.ops.ctc import ctc_loss
 
 @register("CTC")
 @dataclass(frozen=True)
-class CTC(Loss):
+class CTC(LossOfLogits):
     """`-log P(labels)`, `[batch, 1]`, from `logits[time, batch, classes]` and `labels[n, batch]`.
 
     The labels lie on a time axis of their own, by default "labels"; a negative one is padding.

@@ -37,7 +37,7 @@ class ParamRepo(Mapping[str, Any]):
         metadata: Metadata | None = None,
     ) -> None:
         if metadata is None and isinstance(values, ParamRepo):
-            metadata = values.metadata
+            metadata = values._notes
         pairs = values.items() if isinstance(values, Mapping) else values
         self._values = dict(sorted(_unique((id, _own(id, value)) for id, value in pairs).items()))
         _common_placement(self._values)
@@ -84,6 +84,8 @@ class ParamRepo(Mapping[str, Any]):
     @property
     def metadata(self) -> Metadata:
         """Id to a JSON-like mapping, empty if nothing is known. Not part of tree equality."""
+        if any(isinstance(value, jax.core.Tracer) for value in self._values.values()):
+            self._notes.mark_read()
         return self._notes
 
     @property
@@ -149,8 +151,8 @@ class ParamRepo(Mapping[str, Any]):
         parts = [repo if isinstance(repo, ParamRepo) else ParamRepo(repo) for repo in repos]
         values = _unique(pair for part in parts for pair in part.items())
         _common_placement(values)
-        metadata = {id: part.metadata[id] for part in parts for id in part}
-        return ParamRepo._of(values, metadata, *(part.metadata for part in parts))
+        metadata = {id: part._notes[id] for part in parts for id in part}
+        return ParamRepo._of(values, metadata, *(part._notes for part in parts))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
         leaves = [(jax.tree_util.DictKey(id), value) for id, value in self._values.items()]

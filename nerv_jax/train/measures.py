@@ -5,12 +5,14 @@ is traced on sizes that differ from all others, where a mistaken axis shows.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nerv_jax.errors import DataError
@@ -21,6 +23,7 @@ Measure = Callable[..., Array]
 Axes = str
 _FAILURES = (TypeError, ValueError, IndexError)
 _LEAST_PROBE = 11
+_SOME_PADDING = np.arange(5)[:, None] < np.array([5, 1, 3, 5, 0, 2])
 # Operations after which one place along an axis can speak for all of them.
 _ACCUMULATING = ("scan", "while", "cum", "sort", "top_k", "conv_", "fft", "reduce_window")
 _WHOLE, _ACCUMULATED = (), ("", -1)
@@ -33,6 +36,7 @@ def summed(
     targets: Sequence[tuple[Array, Sequence[Axes]]],
     mask: Array,
     present: Array,
+    is_unpadded: bool,
 ) -> tuple[Array, Array]:
     """The sum of a function's values over real frames or sequences, and the number of those.
 
@@ -55,13 +59,15 @@ def summed(
         result = call(*arrays)
     except _FAILURES as error:
         raise refusal(f"failed: {str(error).rstrip('.')}.") from error
-    if result.ndim == 0:
-        raise refusal(
-            "returns one number, which may be a sum or a mean. Return a value a frame or a value "
-            "a sequence, without .sum() or .mean() over them; the trainer leaves padding out."
-        )
     known = ["tb"[-mask.ndim :], *(axes for _, axes in outputs)]
     readings = [[*known, *rest] for rest in itertools.product(*(own for _, own in targets))]
+    if result.ndim == 0:
+        if _is_masked_sum(call, arrays, readings[0]):
+            return result, mask.sum()
+        raise refusal(
+            "returns one number, which is not seen to be a masked sum. Return a value a frame or a "
+            "value a sequence, without .sum() or .mean() over them; the trainer leaves padding out."
+        )
     faults = []
     for axes, sizes in _probes(arrays, readings, present.shape[0]):
         shaped = [_resized(x, own, sizes) for x, own in zip(arrays, axes, strict=True)]
@@ -77,7 +83,8 @@ def summed(
         for counted, lead in kinds[is_turned:]:
             fits = any(program.out_avals[0].shape == lead + ending for ending in endings)
             if fits and result.shape[: counted.ndim] == counted.shape:
-                if fault := _misreading(program.jaxpr, axes, sizes, counted.ndim < mask.ndim):
+                pools = counted.ndim < mask.ndim
+                if fault := _misreading(program.jaxpr, axes, sizes, pools, pools and is_unpadded):
                     raise refusal(fault)
                 return zero_padding(counted, result).sum(), counted.sum()
         if is_turned:
@@ -93,6 +100,38 @@ def summed(
         "outputs and targets agree, with time first and then the batch."
     )
     raise refusal(faults[0])
+
+
+def _is_masked_sum(call: Measure, arrays: list[Array], axes: list[Axes]) -> bool:
+    """Whether, on made-up data, its value is the sum of those of the real frames taken alone."""
+    rng = np.random.default_rng(0)
+    mask = _SOME_PADDING if arrays[0].ndim == 2 else _SOME_PADDING[-1]
+    sizes = dict(zip("tb", _SOME_PADDING.shape, strict=True))
+    made = [
+        rng.uniform(0.1, 0.9, like.shape)
+        if jnp.issubdtype(like.dtype, jnp.floating)
+        else rng.integers(2, size=like.shape)
+        for like in map(_resized, arrays, axes, itertools.repeat(sizes))
+    ]
+
+    def value(**cuts: slice) -> float:
+        parts = zip([mask, *made[1:]], arrays, axes, strict=True)
+        cut = (
+            jnp.asarray(x[tuple(cuts.get(axis, slice(None)) for axis in own)], like.dtype)
+            for x, like, own in parts
+        )
+        return float(call(*cut))
+
+    try:
+        with jax.ensure_compile_time_eval():
+            alone = [
+                value(**{axis: slice(n, n + 1) for axis, n in zip(axes[0], place, strict=True)})
+                for place in np.argwhere(mask)
+            ]
+            # With fewer terms a maximum would pass too.
+            return np.count_nonzero(alone) > 1 and math.isclose(value(), sum(alone), rel_tol=1e-4)
+    except _FAILURES:
+        return False
 
 
 def _probes(
@@ -119,7 +158,9 @@ def _resized(array: Array, axes: Axes, sizes: dict[str, int]) -> jax.ShapeDtypeS
     return jax.ShapeDtypeStruct((*lead, *array.shape[len(axes) :]), array.dtype)
 
 
-def _misreading(jaxpr: Any, axes: list[Axes], sizes: dict[str, int], pools: bool) -> str | None:
+def _misreading(
+    jaxpr: Any, axes: list[Axes], sizes: dict[str, int], pools: bool, is_unpadded: bool
+) -> str | None:
     """What is wrong with the parts of its arguments that a result depends on, if anything."""
     # For each value: the arguments that it reads, each whole or through a cut (axis, equation).
     reads: dict[int, set[tuple[int, Any]]] = defaultdict(set)
@@ -131,6 +172,9 @@ def _misreading(jaxpr: Any, axes: list[Axes], sizes: dict[str, int], pools: bool
             found = {(number, cut or _ACCUMULATED) for number, cut in found}
         elif not any(reads[id(var)] for var in equation.invars[1:]):
             for axis in _axes_cut(equation, sizes):
+                starts = equation.params.get("start_indices", ())
+                if is_unpadded and axis == "t" and sizes["t"] - 1 in starts[:1]:
+                    continue  # the last step is then each sequence's last frame
                 found = {(number, cut or (axis, place)) for number, cut in found}
         for var in equation.outvars:
             reads[id(var)] = found
@@ -147,7 +191,7 @@ def _misreading(jaxpr: Any, axes: list[Axes], sizes: dict[str, int], pools: bool
                 'Pool("last").'
             )
     used = {number for number, _ in result}
-    if pools and 0 not in used and any("t" in axes[number] for number in used):
+    if pools and not is_unpadded and 0 not in used and any("t" in axes[number] for number in used):
         return (
             "makes a value a sequence of frames without reading the mask, so padding would count. "
             "Return a value a frame, or multiply by the mask before you sum over time."

@@ -36,9 +36,13 @@ LOSS = "loss"
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class TargetLayout:
-    """Whether the targets have a time axis, where the maker of a batch has said so."""
+    """Whether the targets have a time axis, where the maker of a batch has said so.
+
+    `is_unpadded`: they are one a sequence, and every sequence fills the batch's time axis.
+    """
 
     per_frame: bool | None = None
+    is_unpadded: bool = False
 
 
 class CheckedBatch(NamedTuple):
@@ -84,6 +88,7 @@ class Objective:
         self._whole = checks.whole_sequence_layers(self.wiring, self._default_plan)
         feeds = network.plan(self._shown).outputs
         self._is_pooled = bool(feeds) and not any(self.wiring.axis(feed.source) for feed in feeds)
+        self._main_axis = self.wiring.axis(feeds[0].source) if feeds else None
 
     def plan(self, tuning: Tuning) -> Schedule:
         return self.network.plan(self._ports, tuning)
@@ -103,7 +108,19 @@ class Objective:
         checks.check_whole(self._whole, chunk.flags, continues=True)
         if not self._measures:
             return CheckedBatch(chunk, ())
-        return CheckedBatch(chunk, batch.targets, TargetLayout(labelling.is_per_frame(batch)))
+        per_frame = labelling.is_per_frame(batch)
+        is_unpadded = self._is_unpadded(chunk, batch.targets, per_frame)
+        return CheckedBatch(chunk, batch.targets, TargetLayout(per_frame, is_unpadded))
+
+    def _is_unpadded(self, chunk: Chunk, targets: Sequence[Any], per_frame: bool | None) -> bool:
+        """Asked only for frames beside targets a sequence, as each answer costs a compilation."""
+        if self._main_axis is None or not targets or per_frame:
+            return False
+        mask = _counted(chunk, self._main_axis)
+        if per_frame is None and any(y.shape[:2] == mask.shape for y in targets):
+            return False
+        is_full = (mask | ~chunk.present).all()
+        return not isinstance(is_full, jax.core.Tracer) and bool(is_full)
 
     def __call__(
         self,
@@ -134,7 +151,9 @@ class Objective:
             leading = {main: "tb", None: "b"}
             shown = [(values[port], leading.get(axes[port], ".b")) for port in self._shown]
             targets = [(y, _possible_axes(y, mask, data.layout)) for y in data.targets]
-            sums[name] = summed(name, measure, shown, targets, mask, present)
+            sums[name] = summed(
+                name, measure, shown, targets, mask, present, data.layout.is_unpadded
+            )
         penalties = (values[port].sum() for port in self._penalties)
         return sum(penalties, sums[LOSS][0]), (sums, carry)
 

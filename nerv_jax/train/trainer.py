@@ -19,6 +19,7 @@ from nerv_jax.decode.host_metrics import HostMetric, measured
 from nerv_jax.errors import (
     DivergedError,
     UsageError,
+    WiringError,
     check_choice,
     check_count,
     check_kind,
@@ -390,6 +391,8 @@ class Trainer:
         ), report
 
     def _parts(self, state: TrainState) -> tuple[StepState, EpochConstants]:
+        if self.network.objection and (isinstance(state.step, jax.core.Tracer) or not state.step):
+            raise WiringError(self.network.objection)
         moving = StepState(state.params, state.opt_state, state.step, state.carry, state.average)
         return moving, EpochConstants(state.key, self._rate_scale(state), state.epoch)
 

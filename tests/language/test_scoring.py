@@ -26,3 +26,9 @@ def test_a_final_softmax_is_not_applied_twice():
     body = {name: layer for name, layer in LM.layers.items() if name != "loss"}
     model = nj.Model(nj.sequential(**body, softmax=nj.layers.Softmax()), MODEL.params)
     assert_close(np.exp(nj.next_token(model, [0])[0]), model([0]))
+
+
+def test_a_text_of_unknown_words_is_not_scored():
+    assert nj.score(MODEL, VOCABULARY, "x y") == nj.score(MODEL, VOCABULARY, "<unk> <unk>")
+    with pytest.raises(nj.errors.DataError, match="10 of its 10 tokens are not in the vocabulary"):
+        nj.score(MODEL, VOCABULARY, TEXT.upper() * 2)

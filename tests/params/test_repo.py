@@ -108,3 +108,12 @@ def test_jit_keeps_a_repos_metadata_and_never_gives_anothers(function):
     assert [jitted(first).metadata["w"] for _ in range(3)] == [{"type": "A"}] * 3
     assert [jitted(repo).metadata["w"] for repo in (second, nj.ParamRepo({"w": ONES}))] == [{}] * 2
     assert jax.tree.map(jnp.add, first, second).metadata["w"] == {"type": "A"}
+
+
+def test_a_jitted_function_that_reads_metadata_sees_each_repos_own():
+    kinds = [{}, {"type": "nerv.BiasParam"}, {"type": "nerv.LinearTransParam"}] * 2
+    repos = [nj.ParamRepo({"w": ONES}, {"w": kind}) for kind in kinds]
+    rule = nj.optim.nerv(0.1, batch_size=1)
+    init = jax.jit(lambda repo: rule.init(repo.map(lambda _, x: 2 * x)).decays["w"])
+    assert [init(repo) for repo in repos] == [1, 0, 1] * 2
+    assert jax.tree.map(jnp.add, *repos[:2])["w"].sum() == 2 * ONES.sum()

@@ -53,7 +53,7 @@ def test_each_kind_is_averaged_over_what_it_counts(steps, slots, width):
 
 MISTAKES = {
     "a mean": lambda o, t, m: squares(o, t).mean(),
-    "a sum": lambda o, t, m: (squares(o, t) * m).sum(),
+    "a sum over padding too": lambda o, t, m: squares(o, t).sum(),
     "the first frame": lambda o, t, m: squares(o[0], t[0]),
     "the first frame, masked": lambda o, t, m: squares(o[0], t[0]) * m[0],
     "the first frame of the result": lambda o, t, m: (squares(o, t) * m)[0],
@@ -99,3 +99,42 @@ def test_vectors_of_a_square_batch_reach_a_sequence_metric_whole():
     metric = nj.SequenceMetric(lambda _, wanted: seen.extend(wanted) or 0, lambda _, xs: xs)
     loss_of(POOLED, data, lambda o, t, m: squares(o, t), metrics={"seen": metric})
     assert np.array_equal(seen, vectors)
+
+
+@SIZES
+def test_a_masked_sum_counts_as_its_frames_do(steps, slots, width):
+    x, y = normal(0, slots, steps, width), normal(1, slots, steps, width)
+    data = nj.batch_sequences([x[0, :1], *x[1:]], [y[0, :1], *y[1:]], labels="frame")
+    values = np.append(squares(x[0, :1], y[0, :1]), squares(x[1:], y[1:]))
+    assert_close(loss_of(FRAMES, data, lambda o, t, m: (squares(o, t) * m).sum()), values.mean())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t, m: (squares(o, t) * m / m.sum()).sum(),
+        lambda o, t, m: (squares(o, t) * m).mean(0).sum(),
+        lambda o, t, m: (squares(o, t) * m).sum() / m.shape[1],
+        lambda o, t, m: (squares(o, t) * m).max(),
+        lambda o, t, m: (squares(o, t) * m)[0].sum(),
+        lambda o, t, m: (o == t).mean(),
+    ],
+)
+def test_no_other_number_passes_for_a_masked_sum(loss):
+    with pytest.raises(DataError, match="returns one number"):
+        loss_of(FRAMES, nj.Batch(normal(0, 1, 1, 2), normal(1, 1, 1, 2)), loss)
+
+
+@pytest.mark.parametrize("pool", [lambda o: o[-1], lambda o: o.mean(0)])
+def test_windows_without_padding_may_be_pooled_without_the_mask(pool):
+    x, y = normal(0, 4, 2, 3), normal(1, 2, 3)
+
+    def loss(outputs, targets, mask):
+        return squares(pool(outputs), targets)
+
+    assert_close(loss_of(FRAMES, nj.Batch(x, y), loss), squares(pool(x), y).mean())
+    padded = nj.batch_sequences([x[:, 0], x[:2, 1]], y, labels="sequence")
+    first = nj.Batch(x, y), lambda o, t, m: squares(o[0], t)
+    for data, function in [(padded, loss), first]:
+        with pytest.raises(DataError, match="The function for 'loss'"):
+            loss_of(FRAMES, data, function)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nerv_jax import late_names
 from nerv_jax.formats.arrays import Arrays, raw_bytes
 
 if TYPE_CHECKING:
@@ -45,7 +46,10 @@ class Structure:
         from nerv_jax.model import Model
 
         params = arrays.select(self.shared).joined(self.private).to_repo()
-        return Model(Network.from_dict(dict(self.network)), params, self.metadata)
+        model = Model(Network.from_dict(dict(self.network)), params, self.metadata)
+        for key in late_names.MIGRATIONS.keys() & self.metadata.keys():
+            model = late_names.load(late_names.MIGRATIONS[key])(model)
+        return model
 
 
 def _equal(id: str, params: Arrays, others: Arrays) -> bool:

@@ -1,33 +1,27 @@
 """Defaults that changed between 2016 and 2018. Neither a script nor its weights tell their year."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from nerv_jax.errors import ConfigError, NervWarning
 
 ARGUMENT = "paddle_year"
 YEARS = ("2016", "2018")
 
-# A config has Paddle's bytes, with no room for a note, so the note is kept by its identity.
-_GUESSES: dict[int, tuple[Any, str]] = {}
-
 
 class GuessedDefault(NervWarning):
     """A script of no given year got a default of 2018."""
 
 
-def record_guess(message: Any, guess: str) -> None:
-    """Note that the config `message` rests on `guess`, which also says how to settle it."""
-    _GUESSES[id(message)] = message, guess
-
-
-def refuse_guess(config: Any, params: object) -> None:
-    """Refuse to pair a config that rests on a guess with weights that Paddle may have trained."""
+def refuse_guess(guess: str, params: object, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Refuse to pair a `guess` with a file, or with weights that Paddle may have trained."""
     if isinstance(params, Mapping):
         # Those of a pass directory are flat, and those of other files have their configs.
-        notes = getattr(params, "metadata", {}).values()
-        are_flat = all(getattr(value, "ndim", 1) == 1 for value in params.values())
-        if not are_flat and not any("paddle" in own for own in notes):
+        notes = getattr(params, "metadata", {})
+        given = [id for id in shapes if id in params]
+        if not any(
+            "paddle" in notes.get(id, {}) or np.ndim(params[id]) < len(shapes[id]) for id in given
+        ):
             return
-    if id(config._root) in _GUESSES:
-        raise ConfigError(f"The config may not fit these weights. {_GUESSES[id(config._root)][1]}")
+    raise ConfigError(f"The config may not fit these weights. {guess}")

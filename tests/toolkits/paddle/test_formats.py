@@ -9,6 +9,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import ConfigError, FormatError, ParamError, TargetExistsError
+from nerv_jax.toolkits.paddle.builder.network import build_network
 from nerv_jax.toolkits.paddle.formats.pairing import paddle_model
 from tests.support import random_params
 from tests.toolkits.paddle.support import CLASSIFIER, config_of
@@ -168,3 +169,11 @@ def test_what_cannot_be_written_is_refused(tmp_path, model):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(TargetExistsError):
         nj.save_model(tmp_path, model, "paddle", overwrite=True)
+
+
+def test_a_sparse_parameter_that_was_stored_as_a_plain_one_stays_sparse(tmp_path):
+    config = fc_config(size=3, is_sparse=True)
+    model = paddle_model(config, {"w": WEIGHT})
+    plain = build_network(config, keep_zeros=False)
+    nj.save_model(tmp_path / "old", nj.Model(plain, model.params, model.metadata))
+    assert nj.load_model(tmp_path / "old").network == model.network != plain

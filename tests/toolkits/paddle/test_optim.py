@@ -134,7 +134,6 @@ def test_a_changed_view_keeps_its_parameters_and_chains_in_optax():
         ({"learning_method": "adamax"}, {"momentum": 1}, "adamax ignores the momentum"),
         ({"learning_method": "adagrad", "learning_rate_schedule": "linear"}, {}, "schedule"),
         ({"l2weight": 1}, {}, "l2weight"),
-        ({"clip_norm": 1}, {}, "'clip_norm'"),
     ],
 )
 def test_ignored_settings_are_warned_of(fields, parameter, words):
@@ -168,3 +167,18 @@ def test_paddles_traces(case):
     tolerance = {"rtol": case["tolerance"], "atol": case["tolerance"]}
     np.testing.assert_allclose(got[0], data["values"], **tolerance)
     np.testing.assert_allclose(got[1], data.get("averaged", data["values"]), **tolerance)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"clip_norm": 1},
+        {"momentum": 0.9},
+        {"weight_decay": 1},
+        {"gradient_clipping_threshold": 1, "method": "sgd"},
+        {"learning_rate_decay_a": 1, "method": "adam"},
+    ],
+)
+def test_a_setting_of_the_other_kind_of_optimiser_is_refused(fields):
+    with pytest.raises(ConfigError, match=next(iter(fields))):
+        rule_of(**fields)

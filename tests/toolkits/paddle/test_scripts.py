@@ -1,7 +1,10 @@
+import copy
 import math
 import pickletools
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 import nerv_jax as nj
@@ -179,3 +182,23 @@ def test_paddles_scripts(case):
         got, want = comparable(got), comparable(want)
     assert got.to_text() == want.to_text()
     assert got.to_proto_string() == want.to_proto_string()
+
+
+@pytest.mark.filterwarnings("ignore:.*in 2018")
+def test_a_guessed_default_goes_with_the_config_and_its_network(run, tmp_path):
+    config = run("x = data_layer('x', 4)\noutputs(cos_sim(x, fc_layer(x, 4)))")
+    network, x = config.model_config.build(), np.ones((2, 4), np.float32)
+    own = nj.paddle_model(config, random_params(network))
+    assert np.array_equal(own(x), nj.Model(network, random_params(network))(x))
+    nj.save_params(tmp_path / "pass", own.params, format="paddle")
+    stored = nj.load_params(tmp_path / "pass")
+    other = nj.TrainerConfig(opt_config={"learning_rate": 1})
+    for use in (
+        lambda: nj.paddle_model(config.replace(seed=2).override("batch_size=3"), stored),
+        lambda: nj.paddle_model(other.replace(model_config=config.model_config), stored),
+        lambda: nj.paddle_model(copy.deepcopy(config), stored),
+        lambda: nj.Model(network, stored)(x),
+        lambda: nj.Trainer(network, nj.optim.sgd(0.1)).init(jax.random.key(0), stored),
+    ):
+        with pytest.raises(ConfigError, match="paddle_year=2016"):
+            use()

@@ -258,7 +258,7 @@ class Chain:
         logits = self._lowering.logits.get(self._inputs[0]) if kind == costs.CROSS_ENTROPY else None
         if logits:
             # A copy that only the loss reads is fused with it; unread probabilities cost nothing.
-            loss = layers.SoftmaxCrossEntropy(self._width(0))
+            loss = layers.SoftmaxCrossEntropy(self._width(0), literal=True)
             if type(affine := self._lowering.layers.get(logits)) is layers.Affine:
                 sources = [link[0] for link in self._lowering.feeds[logits]]
                 logits = self._add("logits", affine, *sources)
@@ -279,11 +279,15 @@ class Chain:
         return self._add("crf", crf, *ports)
 
     def _ctc(self) -> str:
-        ctc = costs.PaddleCTC(self._width(0), self._width(0) - 1, True, self._config.norm_by_times)
+        ctc = costs.PaddleCTC(
+            self._width(0), self._width(0) - 1, True, self._config.norm_by_times, literal=True
+        )
         return self._add("ctc", ctc, *self._ports())
 
     def _warp_ctc(self) -> str:
-        ctc = costs.PaddleCTC(self._width(0), self._config.blank, False, self._config.norm_by_times)
+        ctc = costs.PaddleCTC(
+            self._width(0), self._config.blank, False, self._config.norm_by_times, literal=True
+        )
         return self._add("ctc", ctc, *self._ports())
 
     def _crf_decoding(self) -> str:

@@ -102,5 +102,6 @@ def _parameters(
                 *[c.size] * (id in sparse),
             )
             for id, c in configs.items()
-        ]
+        ],
+        model._guess,
     )

@@ -11,10 +11,7 @@ from nerv_jax.toolkits.paddle.optim.methods import ADAMS, STATISTICS, UNSCHEDULE
 from nerv_jax.toolkits.paddle.optim.rule import paddle_rule
 from nerv_jax.toolkits.paddle.optim.schedules import Averaging, schedule
 
-_FOR_OUR_METHODS = (
-    *("clip_norm", "momentum", "weight_decay", "decay_after", "decay_divisor"),
-    *("plateau_divisor", "average_patience"),
-)
+_FOR_OUR_METHODS = ("clip_norm", "momentum", "weight_decay")
 
 
 def build_paddle_optimizer(config: Any, parameters: Mapping[str, Any]) -> Rule:
@@ -24,6 +21,12 @@ def build_paddle_optimizer(config: Any, parameters: Mapping[str, Any]) -> Rule:
         raise ConfigError(f"The algorithm {config.algorithm!r} is not supported. Use 'sgd'.")
     if name not in STATISTICS:
         raise ConfigError(f"Unknown learning_method {name!r}.{nearest(name, STATISTICS)}")
+    if fields := [field for field in _FOR_OUR_METHODS if getattr(config, field)]:
+        raise ConfigError(
+            f"Without opt_config.method the optimiser is Paddle's, which has no {listing(fields)}. "
+            "Set method to 'sgd' or 'adam'. Or set these to 0: Paddle's own are "
+            "gradient_clipping_threshold, and each parameter's momentum and decay_rate."
+        )
     settings = {id: _own_settings(parameter, config) for id, parameter in parameters.items()}
     _warn_of_ignored(config, {id: own for id, own in settings.items() if not own.is_static})
 
@@ -92,11 +95,6 @@ def _warn_of_ignored(config: Any, settings: Mapping[str, Own]) -> None:
         _warn(
             "As in Paddle, l1weight and l2weight are ignored outside owlqn. "
             "Give the parameters a decay_rate or decay_rate_l1."
-        )
-    if fields := [field for field in _FOR_OUR_METHODS if getattr(config, field)]:
-        _warn(
-            f"Paddle's optimisers ignore {listing(fields)}. "
-            "Set opt_config.method to use one of ours."
         )
 
 

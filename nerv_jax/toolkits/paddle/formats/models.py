@@ -2,6 +2,8 @@
 
 import base64
 import math
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +71,18 @@ def fit(arrays: Arrays, shapes: dict[str, Any], source: Path | str) -> Arrays:
 def config_of(model: "Model") -> Config:
     """The config that `assemble` kept in the model's metadata."""
     return parsed(base64.b64decode(model.metadata["paddle"]["config"]), "The model's config")
+
+
+def keeping_zeros(model: "Model") -> "Model":
+    """A stored `model`, whose network may hold the config's sparse parameters as plain ones."""
+    from nerv_jax.toolkits.paddle.builder.network import build_network
+
+    with suppress(ConfigError):  # it must open even if it cannot be built today
+        config = model_config(config_of(model))
+        is_sparse = any(own.is_sparse for own in config.parameters.values())
+        if is_sparse and model.network == build_network(config, keep_zeros=False):
+            return replace(model, network=build_network(config))
+    return model
 
 
 def taken_apart(model: "Model") -> tuple[Config, Arrays]:

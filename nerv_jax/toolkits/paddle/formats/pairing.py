@@ -28,7 +28,9 @@ def paddle_model(config: models.Config | PathLike, params: Mapping[str, Any] | P
     if not isinstance(config, models.Config):
         config = parse_any(*spellings.read_source(config), str(config), models.KINDS)
     assert isinstance(config, models.Config)
-    years.refuse_guess(config, params)
+    if config._guess:
+        years.refuse_guess(config._guess, params, models.model_config(config).build().param_shapes)
+        config = type(config).from_proto_string(config.to_proto_string())  # weights made for it
     if isinstance(params, Mapping):
         return models.assemble(config, Arrays.of(ParamRepo(params)), "The repo")
     path, names = existing(params), models.model_config(config).parameters

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
@@ -15,6 +15,7 @@ from nerv_jax.layers.dropout import check_rate
 from nerv_jax.layers.initialisers import between
 from nerv_jax.layers.registry import register
 from nerv_jax.ops.lookup import take_rows
+from nerv_jax.toolkits.paddle import years
 
 Function = Callable[[Array], Array]
 
@@ -60,10 +61,15 @@ class PaddleParameters(Layer):
     """Computes nothing. As a network's first layer, it says how each parameter starts.
 
     An entry is `(id, shape, mean, spread, is_uniform, trainable)`. That of a sparse parameter ends
-    in the number of its values.
+    in the number of its values. `guess` is a default that the model's script left open.
     """
 
     entries: Sequence[Any]
+    guess: str = field(default="", compare=False, metadata={"unsaved": True})
+
+    def check_params(self, params: Params) -> None:
+        if self.guess:
+            years.refuse_guess(self.guess, params, {id: shape for id, shape, *_ in self.entries})
 
     def input_ports(self) -> Sequence[Port]:
         return []

@@ -213,10 +213,7 @@ class Draft:
             "sub_models": self.sub_models,
         }
         fields = self.trainer | {"model_config": model, "opt_config": self.optimization}
-        message = tables.updated(schema.message_class("TrainerConfig")(), fields, source)
-        if self.guess:
-            years.record_guess(message, self.guess)
-        return message
+        return tables.updated(schema.message_class("TrainerConfig")(), fields, source)
 
     def _follows_order(self, name: str, turns: dict[str, int]) -> bool:
         """Whether a loop's order names the layer's weights, stacks it, or lines up its inputs."""

@@ -11,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nerv_jax.config.schema import Message
+from nerv_jax.config.classes import TrainerConfig
+from nerv_jax.config.view import view_of
 from nerv_jax.errors import ConfigError, NervError, NervWarning, nearest
 from nerv_jax.files.paths import PathLike
 from nerv_jax.files.text import read_text
@@ -65,7 +66,7 @@ HELPERS |= attributes.ACTIVATIONS | {
 HELPERS["logger"] = logging.getLogger("paddle")
 
 
-def run_script(source: str, path: PathLike, config_args: str | Mapping[str, Any]) -> Message:
+def run_script(source: str, path: PathLike, config_args: str | Mapping[str, Any]) -> TrainerConfig:
     """The TrainerConfig that the script `source`, read from `path`, describes."""
     draft = Draft(_ENGINE_ARGUMENTS | _parsed(config_args), arithmetic)
     run = _Run(Path(path).expanduser())
@@ -78,7 +79,7 @@ def run_script(source: str, path: PathLike, config_args: str | Mapping[str, Any]
     finally:
         CURRENT.reset(token)
         sys.path[:] = search_path
-    return draft.finish(str(path))
+    return view_of(draft.finish(str(path)), guess=draft.guess)
 
 
 def _parsed(config_args: str | Mapping[str, Any]) -> dict[str, str]:
