@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nerv_jax.data.corpus import is_mostly_unknown
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.decode.language import logit_port, next_token
-from nerv_jax.errors import UsageError, check_kind
+from nerv_jax.errors import UsageError, check_kind, listing
 from nerv_jax.model import Model
 
 
@@ -53,6 +54,13 @@ class Fusion:
                 "characters, or train the recogniser on the same subwords."
             )
         self._ids = np.array([vocabulary.id_of(symbol) for symbol in self._symbols])
+        named = [symbol for symbol in self._symbols if symbol.strip()]
+        unknown = [symbol for symbol in named if symbol not in vocabulary]
+        if not self._spells and is_mostly_unknown(len(unknown), len(named)):
+            raise UsageError(
+                f"The language model lacks most symbols: {listing(unknown)}. Give symbols= in its "
+                'case and unit; letters spell its words only if one symbol is " ".'
+            )
         self._readings = self._read([vocabulary.eos_id], None)
 
     def gains(self) -> np.ndarray:

@@ -36,6 +36,11 @@ def predict_labels(
         weight = {"best.weight": model.params[wiring.param_ids[name]["weight"]]}
         best = Model(_best_path(layer.classes), weight)  # type: ignore[arg-type]
         scores = best.predict(scores, batch_size=batch_size)
+    if any(y.shape[-1] == 1 and y.dtype.kind != "i" for y in scores[:1]):
+        raise UsageError(
+            "The model gives one score, which would always be class 0. Compare what model.predict "
+            "gives with a threshold, in decode= if this is for a metric."
+        )
     return [y[..., 0] if y.dtype.kind == "i" else y.argmax(-1).astype(np.int32) for y in scores]
 
 

@@ -1,6 +1,6 @@
 """Metrics over what a model decodes."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,9 @@ class ErrorRate(SequenceMetric):
                     'same keys, with "" where nothing was recognised.'
                 )
             hypotheses, references = [hypotheses[k] for k in references], [*references.values()]
-        are_lists = not any(isinstance(x, Mapping | Set | str) for x in (hypotheses, references))
+        are_lists = not any(
+            isinstance(x, Mapping | Set | str | Iterator) for x in (hypotheses, references)
+        )
         if not are_lists or len(hypotheses) != len(references):
             raise DataError(
                 "An error rate takes two lists or two dicts, with a reference for each hypothesis."
@@ -121,6 +123,9 @@ class ErrorRate(SequenceMetric):
                 "Ids cannot be compared with words. Give ErrorRate(vocabulary.decode), or another "
                 "function from ids to text."
             )
+        are_phrases = [len(x) == 1 and len(str(x[0]).split()) > 1 for x in (*found, *wanted)]
+        if any(are_phrases) and any(isinstance(x, str) for x in (*hypotheses, *references)):
+            raise DataError("A text in a list would count as one word. Give each text bare.")
         errors = sum(map(Levenshtein.distance, found, wanted))
         return errors / max(sum(map(len, wanted)), 1)
 
@@ -129,7 +134,15 @@ class ErrorRate(SequenceMetric):
             sequence = sequence.decode(errors="surrogateescape")
         if self._text and not isinstance(sequence, str):
             sequence = self._text(sequence)
-        return sequence.split() if isinstance(sequence, str) else np.ravel(sequence).tolist()
+        if isinstance(sequence, str):
+            return sequence.split()
+        tokens = np.asarray(sequence)
+        if isinstance(sequence, Mapping | Set) or tokens.squeeze().ndim > 1:
+            raise DataError(
+                "Each hypothesis and reference must be a text or one sequence of tokens. Decode "
+                "scores first, as predict_labels does."
+            )
+        return tokens.ravel().tolist()
 
 
 def _check_not_fed(model: Model) -> None:

@@ -7,7 +7,7 @@ from nerv_jax.graph.planned import Planned
 from nerv_jax.layers.activations import Identity, Softmax
 from nerv_jax.layers.base import Layer
 from nerv_jax.layers.dropout import Dropout
-from nerv_jax.layers.losses import Loss, LossOfLogits, Penalty
+from nerv_jax.layers.losses import Loss, LossOfLogits, Penalty, SoftmaxCrossEntropy
 
 
 def maker_of(network: Planned, source: End) -> Layer | None:
@@ -19,12 +19,17 @@ def maker_of(network: Planned, source: End) -> Layer | None:
 
 
 def check_logits(network: Planned) -> None:
-    """Refuse a softmax before a loss that takes its own."""
+    """Refuse a softmax before a loss that takes its own, and one class, whose loss is always 0."""
     wiring = network.wiring
     for name, layer in wiring.layers.items():
         if not isinstance(layer, LossOfLogits) or layer.literal:
             continue
         source, passed = wiring.feeds[name][0].source, set()
+        if isinstance(layer, SoftmaxCrossEntropy) and wiring.widths.get(source) == 1:
+            raise WiringError(
+                f"Layer {name!r} has one class, so its loss is always 0. For yes or no, give it "
+                "two logits."
+            )
         while (
             isinstance(wiring.layers.get(source.layer), Identity | Dropout) and source not in passed
         ):

@@ -21,6 +21,8 @@ from nerv_jax.ops.borders import zero_padding
 Measure = Callable[..., Array]
 # What the leading axes of an array are: "t" the mask's time, "b" the batch, "." anything else.
 Axes = str
+# The arguments that a value depends on, each whole or through a cut (axis, operation).
+_Reads = set[tuple[int, Any]]
 _FAILURES = (TypeError, ValueError, IndexError)
 _LEAST_PROBE = 11
 _SOME_PADDING = np.arange(5)[:, None] < np.array([5, 1, 3, 5, 0, 2])
@@ -162,23 +164,8 @@ def _misreading(
     jaxpr: Any, axes: list[Axes], sizes: dict[str, int], pools: bool, is_unpadded: bool
 ) -> str | None:
     """What is wrong with the parts of its arguments that a result depends on, if anything."""
-    # For each value: the arguments that it reads, each whole or through a cut (axis, equation).
-    reads: dict[int, set[tuple[int, Any]]] = defaultdict(set)
-    for number, var in enumerate(jaxpr.invars):
-        reads[id(var)] = {(number, _WHOLE)}
-    for place, equation in enumerate(jaxpr.eqns):
-        found = set().union(*(reads[id(var)] for var in equation.invars))
-        if _accumulates(equation):
-            found = {(number, cut or _ACCUMULATED) for number, cut in found}
-        elif not any(reads[id(var)] for var in equation.invars[1:]):
-            for axis in _axes_cut(equation, sizes):
-                starts = equation.params.get("start_indices", ())
-                if is_unpadded and axis == "t" and sizes["t"] - 1 in starts[:1]:
-                    continue  # the last step is then each sequence's last frame
-                found = {(number, cut or (axis, place)) for number, cut in found}
-        for var in equation.outvars:
-            reads[id(var)] = found
-    result = reads[id(jaxpr.outvars[0])]
+    given = [{(number, _WHOLE)} for number in range(len(axes))]
+    result = _reads(jaxpr, given, sizes, is_unpadded, itertools.count())[0]
     for number in range(1, len(axes)):
         cuts = {cut for own, cut in result if own == number}
         if not cuts or cuts & {_WHOLE, _ACCUMULATED}:
@@ -197,6 +184,32 @@ def _misreading(
             "Return a value a frame, or multiply by the mask before you sum over time."
         )
     return None
+
+
+def _reads(
+    jaxpr: Any, given: list[_Reads], sizes: dict[str, int], is_unpadded: bool, places: Iterator[int]
+) -> list[_Reads]:
+    """What each result reads, if the arguments read `given`."""
+    reads: dict[int, _Reads] = defaultdict(set, zip(map(id, jaxpr.invars), given, strict=True))
+    for equation in jaxpr.eqns:
+        inputs = [reads[id(var)] for var in equation.invars]
+        inner = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+        inner = getattr(inner, "jaxpr", inner)
+        if inner and equation.primitive.name != "scan" and len(inner.invars) == len(inputs):
+            outputs = _reads(inner, inputs, sizes, is_unpadded, places)
+            reads.update(zip(map(id, equation.outvars), outputs, strict=False))
+            continue
+        found, place = set().union(*inputs), next(places)
+        if _accumulates(equation):
+            found = {(number, cut or _ACCUMULATED) for number, cut in found}
+        elif not any(inputs[1:]):
+            # Without padding, the last step is each sequence's last frame.
+            is_end = is_unpadded and sizes["t"] - 1 in equation.params.get("start_indices", ())[:1]
+            for axis in _axes_cut(equation, sizes):
+                if not (is_end and axis == "t"):
+                    found = {(number, cut or (axis, place)) for number, cut in found}
+        reads.update((id(var), found) for var in equation.outvars)
+    return [reads[id(var)] for var in jaxpr.outvars]
 
 
 def _accumulates(equation: Any) -> bool:

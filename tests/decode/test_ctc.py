@@ -87,3 +87,20 @@ def test_probabilities_decode_as_their_logits_do(dtype):
     logits = np.log([[0.9, 0.05, 0.05]] * 6 + [[0.01, 0.01, 0.98]])
     expected = nj.ctc_decode(logits, beam=8).tolist()
     assert nj.ctc_decode(np.exp(logits).astype(dtype), beam=8).tolist() == expected == [2]
+
+
+def test_symbols_that_the_language_model_lacks_are_refused(language):
+    model, vocabulary = language
+    with pytest.raises(UsageError, match="lacks most symbols"):
+        nj.ctc_decode(
+            normal(0, 2, 8),
+            beam=2,
+            language_model=model,
+            vocabulary=vocabulary,
+            symbols=["", *"ABCDEFG"],
+        )
+
+
+def test_one_score_is_no_label():
+    with pytest.raises(UsageError, match="threshold"):
+        nj.predict_labels(nj.Model(nj.sequential(yes=L.Sigmoid(1)), {}), [normal(0, 2, 1)])

@@ -79,6 +79,8 @@ def test_transcripts_by_utterance_are_matched_by_key():
         ({"x", "y"}, ["x", "y"], "two lists or two dicts"),
         ("xy", ["x", "y"], "two lists or two dicts"),
         ([[1, 2]], ["x y"], "Ids cannot be compared with words"),
+        (["x y"], [["x y"]], "would count as one word"),
+        ([np.eye(2)], [[0, 1]], "Decode scores first"),
     ],
 )
 def test_transcripts_that_cannot_be_paired_are_refused(hypotheses, references, message):

@@ -325,3 +325,33 @@ def test_nnx_settings_and_sequentials():
         (nnx.RNN(cell, reverse=True), GRU(2, 2), "reverse=True"),
     ]:
         check(module, None, None, [ours], message)
+
+
+def test_states_and_constants_in_a_pytorch_forward(torch):
+    class Net(torch.nn.Module):
+        def __init__(self, run):
+            super().__init__()
+            self.rnn, self.run = torch.nn.LSTM(2, 2, batch_first=True), run
+
+        def forward(self, x):
+            return self.run(self.rnn, x)
+
+    def with_state(rnn, x):
+        frames, state = rnn(x)
+        return frames.relu(), state
+
+    cell, zeros, ones = LSTM(2, 2), torch.zeros(1, 1, 2), torch.ones(1, 1, 2)
+    last = [cell, Pool("last")]
+    for run, right, wrong, message in [
+        (lambda rnn, x: rnn(x)[1][0][-1], last, [cell, Pool("mean")], "mean"),
+        (lambda rnn, x: rnn(x)[1][0].squeeze(0), last, [cell, Pool("max")], "max"),
+        (lambda rnn, x: rnn(x)[1][1][-1], None, last, "a cell's state"),
+        (with_state, [cell, ReLU()], [cell, Tanh()], "tanh"),
+        (lambda rnn, x: rnn(x, (zeros, zeros))[0], [cell], None, None),
+        (lambda rnn, x: rnn(x, (zeros, ones))[0], None, [cell], "an initial state"),
+        (lambda rnn, x: rnn(x - ones)[0], [Lambda(lambda x: x - 1, 2), cell], [cell], "sub with"),
+    ]:
+        model = Net(run)
+        outputs = model(torch.tensor(X[None]))
+        expected = (outputs[0] if isinstance(outputs, tuple) else outputs)[0].detach().numpy()
+        check(model, expected, right, wrong, message)

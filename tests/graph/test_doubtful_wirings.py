@@ -48,3 +48,8 @@ def test_a_configs_start_frame_begins_no_run_but_resumes_one(tmp_path):
     meant.fit(state, data, epochs=1, run=tmp_path / "run")
     resumed, _ = plain.fit(state, data, epochs=2, run=tmp_path / "run", resume=True)
     assert resumed.params == meant.fit(state, data, epochs=2)[0].params
+
+
+def test_a_softmax_loss_of_one_class_is_refused():
+    with pytest.raises(WiringError, match="always 0"):
+        chain(L.Affine(2, 1), L.SoftmaxCrossEntropy())

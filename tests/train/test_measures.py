@@ -1,5 +1,6 @@
 """A loss or metric gives its right value or is refused, whatever sizes happen to be equal."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -58,6 +59,8 @@ MISTAKES = {
     "the first frame, masked": lambda o, t, m: squares(o[0], t[0]) * m[0],
     "the first frame of the result": lambda o, t, m: (squares(o, t) * m)[0],
     "the first target": lambda o, t, m: squares(o, t[0]),
+    "the first target, under jit": jax.jit(lambda o, t, m: squares(o, t[0])),
+    "the first target, taken": jax.checkpoint(lambda o, t, m: squares(o, jnp.take(t, 0, axis=0))),
     "the last step, which may be padding": lambda o, t, m: squares(o[-1], t[-1]),
     "a mean over padding too": lambda o, t, m: squares(o, t).mean(0),
     "a value a step": lambda o, t, m: (squares(o, t) * m).sum(1),

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from nerv_jax.formats.flow import CELL, CODE, INPUT, WEIGHTS, Flow
@@ -19,6 +20,10 @@ _KEEP_VALUES = (
     "squeeze", "unsqueeze", "contiguous", "clone", "detach", "to", "cpu", "cuda", "float", "long",
     "double", "type", "typeas", "packpaddedsequence", "padpackedsequence",
 )  # fmt: skip
+_ARITHMETIC = ("sub", "isub", "mul", "imul", "div", "truediv", "itruediv", "matmul")
+_CONSTANT = (
+    "constant"  # marks a node whose value is no parameter, comes from no input, and is not 0
+)
 _DESCRIPTIONS = ("shape", "dtype", "device")
 # What these do depends on the axes of the input, which a module does not tell.
 _ALONG_AN_AXIS = (
@@ -68,7 +73,11 @@ def _traced(module: Any) -> Any:
     tracer.is_leaf_module = lambda own, _: _is_leaf(own)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return tracer.trace(copy.deepcopy(module, {id(x): x for x in tensors}))
+            graph = tracer.trace(copy.deepcopy(module, {id(x): x for x in tensors}))
+        for node in graph.nodes:
+            held = attrgetter(node.target)(tracer.root) if node.op == "get_attr" else None
+            node.meta[_CONSTANT] = type(held) is torch.Tensor and bool(held.any())
+        return graph
     except Exception:  # the user's code, which may raise anything when it is given no tensor
         return None
 
@@ -125,24 +134,48 @@ class _Reader:
     def _follow(self, module: Any, graph: Any, path: str, start: str) -> list[int]:
         steps: dict[Any, int] = {}
         pairs = set()  # the nodes whose value is `(frames, more)`
+        states = set()  # those whose value is an LSTM's `(h, c)`
         for node in graph.nodes:
             inputs = [steps[own] for own in node.all_input_nodes]
             word = _word(getattr(node.target, "__name__", node.target))
             if node.op == "output":
                 return inputs
+            constants = [own.meta[_CONSTANT] for own in node.all_input_nodes]
+            if word in (*_KEEP_VALUES, "expand", "repeat"):
+                node.meta[_CONSTANT] = any(constants[:1])
+            name = _joined(path, node.target if node.op == "call_module" else node.name)
             is_about = word == "size" or (word == "getattr" and node.args[1] in _DESCRIPTIONS)
             if node.op == "placeholder" or not inputs or is_about:
                 steps[node] = self.flow.add(start if node.op == "placeholder" else CODE, "")
             elif node.op == "call_module":
                 leaf = module.get_submodule(node.target)
-                steps[node] = self._leaf(leaf, _joined(path, node.target), inputs[0])
+                if _covered_class(leaf) in _CELLS and any(constants[1:]):
+                    inputs[0] = self.flow.add(
+                        "an initial state", f"{name}/initial_state", inputs[0]
+                    )
+                steps[node] = self._leaf(leaf, name, inputs[0])
                 pairs |= {node} if _covered_class(leaf) in _CELLS else set()
-            elif word == "getitem" and node.args[0] in pairs and node.args[1] == 0:
+            elif word == "getitem" and node.args[0] in pairs | states and node.args[1] == 0:
                 steps[node] = inputs[0]
+            elif word == "getitem" and node.args[0] in states:
+                steps[node] = self.flow.add("a cell's state", name, inputs[0])
+            elif (
+                word == "getitem" and node.args[0] in pairs and self._runs_forward(node, inputs[0])
+            ):
+                steps[node] = self.flow.add("last", name, inputs[0])
+                is_lstm = _covered_class(module.get_submodule(node.args[0].target)) == "LSTM"
+                states |= {node} if is_lstm else set()
+            elif word in _ARITHMETIC and sorted(constants) == [False, True]:
+                does = f"{word} with a tensor that is no parameter"
+                steps[node] = self.flow.add(does, name, inputs[constants.index(False)])
             else:
-                steps[node] = self._call(node, word, _joined(path, node.name), inputs)
+                steps[node] = self._call(node, word, name, inputs)
                 pairs |= {node} if word == "padpackedsequence" else set()
         return []
+
+    def _runs_forward(self, node: Any, step: int) -> bool:
+        """Whether `node` takes the state of a recurrent module that ends at the last frame."""
+        return node.args[0].op == "call_module" and self.flow.steps[step].reverse is False
 
     def _call(self, node: Any, word: str, name: str, inputs: list[int]) -> int:
         self._may_flip |= word in ("flip", "gather", "indexselect")

@@ -45,7 +45,8 @@ def average(
 
     It is returned as a host repo, or written to `out` an array at a time, with the network of the
     last file if it has one. Sums are in float64. Metadata, and counters such as a step, come
-    from the last. Other arrays of integers or text must be equal in all.
+    from the last. Other arrays of integers or text, and 8-bit floats beside scales, must be equal
+    in all.
     """
     if is_path(sources) or isinstance(sources, Mapping) or not (given := list(sources)):
         raise UsageError("Give a list of the checkpoints to average: average([first, second]).")
@@ -89,7 +90,8 @@ def _mean(parts: list[Arrays], id: str) -> np.ndarray:
     readers = [partial(_read_one, part, id) for part in parts]
     if id in _records():
         return readers[-1]()
-    if is_float(dtype) or dtype.kind == "c":
+    is_quantised = dtype.itemsize == 1 and any("scale" in own for own in parts[-1].entries)
+    if (is_float(dtype) and not is_quantised) or dtype.kind == "c":
         return mean_of(readers, dtype)
     value = readers[-1]()
     is_record = not value.ndim or _RANDOM_STATE.search(id)
