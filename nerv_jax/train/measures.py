@@ -131,7 +131,7 @@ def _is_masked_sum(call: Measure, arrays: list[Array], axes: list[Axes]) -> bool
                 for place in np.argwhere(mask)
             ]
             # With fewer terms a maximum would pass too.
-            return np.count_nonzero(alone) > 1 and math.isclose(value(), sum(alone), rel_tol=1e-4)
+            return sum(map(bool, alone)) > 1 and math.isclose(value(), sum(alone), rel_tol=1e-4)
     except _FAILURES:
         return False
 

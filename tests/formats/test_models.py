@@ -7,7 +7,6 @@ from nerv_jax import errors
 from nerv_jax.formats import orbax
 from nerv_jax.formats.arrays import Arrays
 from nerv_jax.formats.orbax.structure import Structure
-from nerv_jax.params.dtypes import NUMBERS
 from tests import conformance
 from tests.formats.checkpoint_support import bits, ramp
 from tests.support import random_params
@@ -125,7 +124,7 @@ def test_a_pass_directory_without_a_config_has_no_network_to_lose(tmp_path):
 
 
 def test_scaled_eight_bit_floats_are_not_averaged():
-    weights = [np.array([k, k]).astype(NUMBERS["float8_e4m3fn"]) for k in (2, 8)]
+    weights = [np.array([k, k]).astype(ml_dtypes.float8_e4m3fn) for k in (2, 8)]
     assert nj.average([{"w": w} for w in weights])["w"].tolist() == [5, 5]
     with pytest.raises(nj.errors.ParamError, match="before they are quantised"):
         nj.average([{"w": w, "w_scale": 1 / w.astype(np.float32)} for w in weights])

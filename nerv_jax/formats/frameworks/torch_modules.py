@@ -75,8 +75,10 @@ def _traced(module: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):
             graph = tracer.trace(copy.deepcopy(module, {id(x): x for x in tensors}))
         for node in graph.nodes:
-            held = attrgetter(node.target)(tracer.root) if node.op == "get_attr" else None
-            node.meta[_CONSTANT] = type(held) is torch.Tensor and bool(held.any())
+            value = attrgetter(node.target)(tracer.root) if node.op == "get_attr" else None
+            node.meta[_CONSTANT] = (
+                value is not None and type(value) is torch.Tensor and bool(value.any())
+            )
         return graph
     except Exception:  # the user's code, which may raise anything when it is given no tensor
         return None
@@ -134,7 +136,7 @@ class _Reader:
     def _follow(self, module: Any, graph: Any, path: str, start: str) -> list[int]:
         steps: dict[Any, int] = {}
         pairs = set()  # the nodes whose value is `(frames, more)`
-        states = set()  # those whose value is an LSTM's `(h, c)`
+        states: set[Any] = set()  # those whose value is an LSTM's `(h, c)`
         for node in graph.nodes:
             inputs = [steps[own] for own in node.all_input_nodes]
             word = _word(getattr(node.target, "__name__", node.target))
