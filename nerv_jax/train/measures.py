@@ -193,9 +193,10 @@ def _reads(
     reads: dict[int, _Reads] = defaultdict(set, zip(map(id, jaxpr.invars), given, strict=True))
     for equation in jaxpr.eqns:
         inputs = [reads[id(var)] for var in equation.invars]
-        inner = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+        inner: Any = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
         inner = getattr(inner, "jaxpr", inner)
-        if inner and equation.primitive.name != "scan" and len(inner.invars) == len(inputs):
+        is_call = inner is not None and equation.primitive.name != "scan"
+        if is_call and len(inner.invars) == len(inputs):
             outputs = _reads(inner, inputs, sizes, is_unpadded, places)
             reads.update(zip(map(id, equation.outvars), outputs, strict=False))
             continue
