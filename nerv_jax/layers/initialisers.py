@@ -41,7 +41,7 @@ def between(key: Array, shape: tuple[int, ...], low: float, high: float) -> Arra
     """What `jax.random.uniform` draws in float32."""
     words, size = jax.random.key_data(key), math.prod(shape)
     # Only then does a value depend on the key and on its own place alone, and not on the shape.
-    by_place = jax.random.key_impl(key) == "threefry2x32" and jax.config.jax_threefry_partitionable
+    by_place = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
     if isinstance(words, jax.core.Tracer) or not by_place or not 0 < size < 2**32:
         return jax.random.uniform(key, shape, jnp.float32, low, high)
     limits = np.float32(low), np.float32(high)
