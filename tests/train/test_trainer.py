@@ -26,6 +26,21 @@ def trainer_of(network, optimizer, **options):
     return nj.Trainer(network, optimizer, progress=False, **options)
 
 
+@jax.jit
+def plain_step(params, carry, batch, divisor):
+    def loss(params):
+        inputs = [*batch.inputs, *batch.targets]
+        (losses,), new = LM.apply(
+            params, inputs, carry, batch.flags, tuning=nj.Tuning(reference=True)
+        )
+        return losses.sum() / divisor, (losses.sum(), new)
+
+    optimizer = optax.chain(optax.clip_by_global_norm(0.8), optax.sgd(0.5))
+    gradients, (total, carry) = jax.grad(loss, has_aux=True)(params)
+    updates, _ = optimizer.update(gradients, optimizer.init(params))
+    return optax.apply_updates(params, updates), carry, total
+
+
 @pytest.mark.parametrize("reduction", ["sum", "batch", "tokens"])
 def test_an_epoch_equals_a_plain_loop_with_dense_gradients(reduction):
     trainer = trainer_of(LM, nj.optim.sgd(0.5, clip_norm=0.8), reduction=reduction)
@@ -33,26 +48,10 @@ def test_an_epoch_equals_a_plain_loop_with_dense_gradients(reduction):
     state = trainer.init(KEY)
     trained, report = trainer.epoch(state, STREAM)
 
-    optimizer = optax.chain(optax.clip_by_global_norm(0.8), optax.sgd(0.5))
-
-    @jax.jit
-    def step(params, carry, batch):
-        divisor = {"sum": 1, "batch": 3, "tokens": batch.mask.sum()}[reduction]
-
-        def loss(params):
-            inputs = [*batch.inputs, *batch.targets]
-            (losses,), new = LM.apply(
-                params, inputs, carry, batch.flags, tuning=nj.Tuning(reference=True)
-            )
-            return losses.sum() / divisor, (losses.sum(), new)
-
-        gradients, (total, carry) = jax.grad(loss, has_aux=True)(params)
-        updates, _ = optimizer.update(gradients, optimizer.init(params))
-        return optax.apply_updates(params, updates), carry, total
-
     params, carry, total = state.params, None, 0.0  # the first state must still be whole
     for batch in STREAM:
-        params, carry, loss = step(params, carry, batch)
+        divisor = {"sum": 1, "batch": 3, "tokens": batch.mask.sum()}[reduction]
+        params, carry, loss = plain_step(params, carry, batch, np.float32(divisor))
         total += loss
     assert_close(trained.params, params)
     assert report.train_perplexity == pytest.approx(np.exp(total / 61), rel=1e-5)
