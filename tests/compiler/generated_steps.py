@@ -194,6 +194,7 @@ WIDER = {
     "complex functions": lambda w, a, b: abs(jnp.exp(1j * a - b * b) / (2 + b * 1j) ** 2 + 1) - 1,
     "fft": lambda w, a, b: jnp.fft.irfft(jnp.fft.rfft(a, 2 * a.shape[1]) * 1j)[:, ::2] + b,
     "long fft": lambda w, a, b: widened(abs(jnp.fft.ifft(jnp.fft.rfft(a, 144), 130) + 1), b),
+    "pool": lambda w, a, b: b + lax.reduce_window(a, 0.0, lax.add, (1, 3), (1, 1), "SAME") / 3,
     "one number": lambda w, a, b: a * jnp.tanh(b[0, 0]) + jnp.exp(-(a[0, 0] ** 2)),
     "empty": lambda w, a, b: a[:, :0] @ w(0, a.shape[1]) + jnp.concatenate([b[:, :0], b], -1),
     "cumsum": lambda w, a, b: (jnp.cumsum(a, -1) + lax.cumsum(b, 1, True)) / a.shape[1],
@@ -230,6 +231,7 @@ WIDER_KINKED = {
         jax.vmap(lambda x, y: x.at[(y * 4 + 0.3).astype(int)].add(y))(a, b) / 2
     ),
     "argmax": lambda w, a, b: b * jax.nn.one_hot(ramped(a).argmax(-1), a.shape[1], dtype=a.dtype),
+    "table": lambda w, a, b: b + jnp.interp(a, jnp.arange(5, dtype=a.dtype) - 2.1, w(5)),
     "top": lambda w, a, b: b + widened(lax.top_k(ramped(jnp.tile(a, 10)), 9)[0], a) / 4,
     "sort": lambda w, a, b: b + widened(jnp.sort(ramped(few(w, a))), a),
     "integer product": lambda w, a, b: (

@@ -41,6 +41,15 @@ def _divide(x: Term, y: Term) -> Term:
     return x / y
 
 
+def _in_total_order(relation: str, *x: Term) -> Term:
+    """As `searchsorted` compares: by the bits, with those of negative floats turned round."""
+    if x[0].dtype.kind != "f":
+        return apply(relation, *x)
+    kind = np.dtype(f"i{x[0].dtype.itemsize}")
+    words = (apply("bitcast", own, dtype=kind) for own in x)
+    return apply(relation, *(select(n < 0, n ^ np.iinfo(kind).max, n) for n in words))
+
+
 def _sign(x: Term) -> Term:
     return select(x > 0, 1, select(x < 0, -1, x) if x.dtype.kind != "u" else x)
 
@@ -62,6 +71,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),
     "clamp": lambda low, x, high: apply("min", apply("max", x, low), high),
     "div": _divide,
+    **{f"{n}_to": functools.partial(_in_total_order, n) for n in ("eq", "lt", "le")},
     "sign": _sign,
     "log2": lambda x: apply("log", x) / math.log(2),
     "fmuladd": lambda x, y, z: x * y + z,

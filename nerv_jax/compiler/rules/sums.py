@@ -48,6 +48,22 @@ def _reduce(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
     return translator.reduced(x, operation.options["axes"], how)
 
 
+@rule("reduce_window_sum reduce_window_max reduce_window_min")
+def _pool(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
+    options, shape, rank = operation.options, operation.outputs[0].shape, len(x.shape)
+    how = _how(operation.name.removeprefix("reduce_window_"), x)
+    ends = zip(options["padding"], options["base_dilation"], strict=True)
+    filling = filled((), neutral(how, x.dtype), x.dtype)
+    x = padded(translator, x, filling, [(*own, gap - 1) for own, gap in ends])
+    steps = list(enumerate(zip(options["window_strides"], options["window_dilation"], strict=True)))
+    windows = translator.view(
+        translator.stored(x),
+        (*shape, *map(int, options["window_dimensions"])),
+        lambda i: tuple(i[a] * int(stride) + i[rank + a] * int(gap) for a, (stride, gap) in steps),
+    )
+    return translator.gathered_up(windows, range(rank), how)
+
+
 @rule("argmax argmin")
 def _arg_extreme(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
     """The first that is the extreme, or NaN."""
