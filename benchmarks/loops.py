@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 import nerv_jax as nj
+from benchmarks.peer import prepare_pytorch
 
 # Width, batch and steps.
 LAYERS = [
@@ -92,7 +93,7 @@ def drawn(*shape: int) -> jax.Array:
 def layers(turns: int) -> None:
     import torch
 
-    torch.set_flush_denormal(True)
+    prepare_pytorch()
     row("width", "batch", "steps", "ours, ms", "GFLOP/s", "PyTorch, ms", "ratio", heading=True)
     ratios = []
     for width, batch, steps in LAYERS:

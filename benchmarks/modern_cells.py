@@ -12,6 +12,7 @@ import numpy as np
 
 import nerv_jax as nj
 from benchmarks.loops import compiled, drawn, race, row, summary
+from benchmarks.peer import prepare_pytorch
 
 HEADS = 4
 # Width, batch and steps.
@@ -55,7 +56,7 @@ def mlstm(turns: int) -> None:
     import torch
     from mlstm_kernels.torch import get_mlstm_kernel
 
-    torch.set_flush_denormal(True)
+    prepare_pytorch()
     names = "ours, ms", "authors', ms", "their fastest form", "ratio"
     row("head width", "batch", "steps", *names, heading=True)
     ratios = []

@@ -5,6 +5,7 @@ import random
 import torch
 from torch import nn
 
+from benchmarks.peer import prepare_pytorch
 from benchmarks.pronunciation.task import BATCH, CLIP, RATE
 
 
@@ -18,6 +19,7 @@ def groups(words):
 
 
 def fit(model, words, sounds, epochs):
+    prepare_pytorch()
     words, sounds = list(map(torch.tensor, words)), list(map(torch.tensor, sounds))
     optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(groups(words)))

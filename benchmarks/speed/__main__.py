@@ -88,7 +88,8 @@ class Bench:
             forms = ["usual", "bfloat16", "float16"]
         peers = [f"torch:{form}" for form in (["tuned"] if case == "job" else forms)]
         others = ["flax"] if self.with_flax and case in ("lstm", "gru") else []
-        others += ["torch:bfloat16"] if half and not on_gpu else []
+        if half and not on_gpu:
+            others += ["torch:bfloat16"] + ["nerv:bfloat16"] * (case in ("lstm", "gru"))
         ratios = []
         for shape in shapes:
             results = self.table([Entry(name, shape, case) for name in ["nerv", *peers, *others]])
@@ -129,7 +130,7 @@ def main() -> None:
         "--half",
         action=argparse.BooleanOptionalAction,
         default=any(features.get(name) for name in ("avx512bf16", "amx-bf16", "bf16")),
-        help="on a CPU, add a row for PyTorch's bfloat16 autocast; by default if it has bfloat16",
+        help="on a CPU, add rows for bfloat16; by default if it has such products",
     )
     parser.add_argument("--flax", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()

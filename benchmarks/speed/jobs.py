@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.peer import prepare_pytorch
+
 RATE = 1e-3
 
 
@@ -63,7 +65,7 @@ def pytorch(job: Job, steps: int, form: str) -> Callable[[], object]:
     """`form` is "tuned" (float32, fused Adam) or "bfloat16"."""
     import torch
 
-    torch.set_flush_denormal(True)
+    prepare_pytorch()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     kind = getattr(torch.nn, job.cell)
     cells = kind(job.dim_in, job.hidden, job.layers, bidirectional=job.directions > 1).to(device)

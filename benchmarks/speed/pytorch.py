@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from benchmarks.peer import prepare_pytorch
 from benchmarks.speed import work
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,7 +35,7 @@ def build(shape: work.Shape, case: str, steps: int, form: str) -> Callable[[], o
     Beyond "usual", a CPU gets sparse embedding gradients and clipping folded into the update,
     and a GPU gets fused SGD and the whole step in a CUDA graph.
     """
-    torch.set_flush_denormal(True)
+    prepare_pytorch()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
     torch.backends.cudnn.benchmark = True
     is_tuned, is_training = form != "usual", case != "evaluation"
