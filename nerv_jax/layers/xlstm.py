@@ -18,6 +18,8 @@ from nerv_jax.ops import matrix_memory
 from nerv_jax.ops.borders import Borders
 from nerv_jax.ops.cells import by_heads, row
 
+_SMALL_HEAD, _FEW_STEPS = 16, 128
+
 
 def _open_forget_gates(count: int) -> Array:
     """The paper's first biases, with which the memory lasts from 20 to 400 steps."""
@@ -134,7 +136,9 @@ class MLSTM(_WithHeads, ParallelCell):
         return state, gate * read.reshape(*read.shape[:-2], self.hidden)
 
     def is_faster_at_once(self, steps: int, tuning: Tuning) -> bool:
-        return steps > 1
+        # The native loop is faster for as long as the matrices of all steps fit a cache.
+        is_small = self.hidden // self.heads <= _SMALL_HEAD and tuning.expects_native_loop()
+        return steps > (_FEW_STEPS if is_small else 1)
 
     def at_once(
         self, params: Params, inputs: Sequence[Array], state: Any, borders: Borders

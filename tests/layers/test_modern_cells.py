@@ -13,10 +13,17 @@ from jax.nn import sigmoid
 
 import nerv_jax as nj
 from nerv_jax.errors import UsageError
+from nerv_jax.layers import xlstm
 from nerv_jax.ops.borders import Borders, zero_padding
 from tests.support import L, assert_close, normal, random_flags, random_params
 
 # Each function below is one step of one sequence, as published: no stabiliser, and full matrices.
+
+
+@pytest.fixture(autouse=True)
+def spans_for_any_head(monkeypatch):
+    """These mLSTMs are so small that they would run step by step, as `test_cells.py`'s does."""
+    monkeypatch.setattr(xlstm, "_SMALL_HEAD", 0)
 
 
 def whole_matrices(blocks, count):
