@@ -54,36 +54,28 @@ class Plan:
         ahead = ", after a portable loop for its keys and counters" if self.ahead else ""
         return self.kernel.summary() + ahead
 
-    def arguments(self, known: dict[Any, Any], sources: Sequence[Part]) -> list[Any]:
-        return [part.of(known.get(part.value, part.value.literal)) for part in sources]
-
-    def call(
-        self, operands: Sequence[Any], course: xla.Slot, slots: Sequence[xla.Slot | None]
-    ) -> list[Any]:
-        """The loop's results. `slots` has the packed weights, if given, and the arguments."""
-        kernel, results = self.kernel, self.kernel.program.results
-        kinds = [(kernel.shape_of(array, self.placement.steps), array.dtype) for array in results]
-        rooms = [kernel.scratch_bytes, kernel.packed_bytes]
-        kinds += [((size,), np.dtype(np.uint8)) for size in rooms]
-        made = [xla.Slot(True, number) for number in range(len(kinds))]
-        every = (*made[len(results) :], *slots, *made[: len(results)])
-        name = xla.registered(self.entry, kernel.target, course, every)
-        found = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(*kind) for kind in kinds])(*operands)
-        arrays = [
-            functools.reduce(jnp.add, x) if kernel.is_for_each_team(array) else x
-            for array, x in zip(results, found, strict=False)
-        ]
-        return results_of(self.placement.loop, arrays)
-
-    @functools.cached_property
-    def entry(self) -> machine.Entry:
-        return machine.loaded(self.kernel)
+    def arguments(self, arrays: Sequence[Any]) -> list[Any]:
+        """The kernel's, from those of the loop's step."""
+        known = paired(self.placement.loop.arguments, arrays)
+        return [part.of(known.get(part.value, part.value.literal)) for part in self.sources]
 
     def _call(self, reverse: bool, step: Step, arrays: Sequence[Any]) -> list[Any]:
-        given = self.arguments(paired(step.arguments, arrays), self.sources)
-        course = np.array([self.placement.steps, calls.PACK | calls.REVERSE * reverse], np.int32)
-        *slots, last = (xla.Slot(False, number) for number in range(len(given) + 1))
-        return self.call([*given, course], last, slots)
+        kernel, steps, results = self.kernel, self.placement.steps, self.kernel.program.results
+        name = xla.registered(
+            machine.loaded(kernel), kernel.target, len(self.sources), len(results)
+        )
+        kinds = [
+            jax.ShapeDtypeStruct((n,), np.uint8)
+            for n in (kernel.scratch_bytes, kernel.packed_bytes)
+        ]
+        kinds += [jax.ShapeDtypeStruct(kernel.shape_of(a, steps), a.dtype) for a in results]
+        course = np.array([steps, calls.PACK | calls.REVERSE * reverse], np.int32)
+        _, _, *found = jax.ffi.ffi_call(name, kinds)(course, *self.arguments(arrays))
+        summed = [
+            functools.reduce(jnp.add, x) if kernel.is_for_each_team(array) else x
+            for array, x in zip(results, found, strict=True)
+        ]
+        return results_of(step, summed)
 
 
 def plan(step: Step, steps: int, target: Target) -> Plan:

@@ -3,11 +3,10 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 
-from nerv_jax.native import calls, machine
+from nerv_jax.native import machine
 from nerv_jax.native.emit.code import POINTER, Code, Module, Value
 from nerv_jax.native.target import Target
 from nerv_jax.native.terms import INT32, INT64
@@ -31,37 +30,26 @@ API_VERSION, METADATA_EXTENSION = (0, 3), 1
 _HANDLER = "nerv_loop"
 
 
-class Slot(NamedTuple):
-    """Where one of a kernel's arrays lies: so many bytes into an operand of XLA's, or a result."""
-
-    is_result: bool
-    number: int
-    offset: int = 0
-
-
 @functools.cache
-def registered(
-    entry: machine.Entry, target: Target, course: Slot, slots: tuple[Slot | None, ...]
-) -> str:
+def registered(entry: machine.Entry, target: Target, arguments: int, results: int) -> str:
     """The name by which XLA calls the kernel. It is a digest, so caches of programs stay true.
 
-    `course` holds the steps and the flags as int32, so that one kernel serves any length and both
-    directions. The `slots` are those of the scratch, the packed weights and the other arrays.
+    Its operands are the steps and the flags as int32, and then the kernel's arguments; so one
+    kernel serves any length and both directions. It gives the scratch, the packed weights, and
+    then the kernel's results.
     """
     code = Code(Module(), _HANDLER, [POINTER], (POINTER, 1), is_exported=True)
     (frame,) = code.parameters
     _answer_version_query(code, frame)
 
-    def data(slot: Slot | None) -> Value:
-        if slot is None:
-            return code.constant(0, POINTER)
-        table = _field(frame, "CallFrame.rets.rets" if slot.is_result else "CallFrame.args.args")
-        buffer = code.load(code.at(table, 8 * slot.number), POINTER)
-        return code.at(_field(buffer, "Buffer.data"), slot.offset)
+    def arrays(table: str, count: int) -> list[Value]:
+        buffers = (code.load(code.at(_field(frame, table), 8 * n), POINTER) for n in range(count))
+        return [_field(buffer, "Buffer.data") for buffer in buffers]
 
-    numbers = (code.cast(code.load(code.at(data(course), 4 * n), INT32), INT64) for n in range(2))
-    words = [*numbers, _starter(code.module).address, frame, *map(data, slots)]
-    assert len(words) - len(slots) == calls.SCRATCH
+    course, *given = arrays("CallFrame.args.args", 1 + arguments)
+    scratch, packed, *made = arrays("CallFrame.rets.rets", 2 + results)
+    steps, flags = (code.cast(code.load(code.at(course, 4 * n), INT32), INT64) for n in range(2))
+    words = [steps, flags, _starter(code.module).address, frame, scratch, packed, *given, *made]
     code.call(entry.name, None, _structure(code, words))
     code.leave(code.constant(0, POINTER))
     handler = machine.load(str(code.module), _HANDLER, target)

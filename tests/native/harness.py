@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 
 from nerv_jax.compiler import plan
-from nerv_jax.compiler.step import paired
 from nerv_jax.compiler.translation import results_of
 from nerv_jax.native import calls, machine, printing, target
 from nerv_jax.native.interpreter import interpret
@@ -64,7 +63,7 @@ def running_with(run, each_pass=False):
 
     def call(self, reverse, step, arrays):
         kernel, steps = self.kernel, self.placement.steps
-        given = self.arguments(paired(step.arguments, arrays), self.sources)
+        given = self.arguments(arrays)
         program = kernel.program
         kinds = [
             jax.ShapeDtypeStruct(Kernel(program, kernel.target).shape_of(a, steps), a.dtype)
