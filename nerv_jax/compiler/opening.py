@@ -77,6 +77,10 @@ def _opened(builder: Builder, operation: Operation, summed: set[Value]) -> list[
     match operation.name:
         case "custom_jvp_call" | "custom_vjp_call" | "closed_call" | "eval_jaxpr" | "remat2":
             return _inline(builder, inner_functions(operation.equation)[0], inputs, operation)
+        case "call_hi_primitive":  # how JAX 0.12 keeps `searchsorted` and others whole
+            return builder.emit(
+                functools.partial(operation.equation.primitive.to_lojax, **options), *inputs
+            )
         case "custom_linear_solve":
             *_, constants, _, sides = cut(inputs, *options["const_lengths"])
             return _inline(builder, options["jaxprs"].solve, constants + sides, operation)

@@ -1,5 +1,6 @@
 """A whole step as one kernel that NumPy calls, on weights that are worked out and packed once."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -41,8 +42,11 @@ class PackedStep:
         for value in (*step.states, *step.frames, *step.results):
             if part_types(value.dtype) != [value.dtype] or value.dtype.itemsize == 2:
                 raise Unsupported(f"it takes or gives {value.dtype} values")
-        is_unsigned = target.byte_products == "vnni"
-        step = narrowed(flattened(step), learnt, precision, is_unsigned)
+        step = flattened(step)
+        if any(v.dtype == np.int8 for operation in step.operations for v in operation.inputs):
+            # Bytes that are not of our making may hold -128, which AVX2's products would get wrong.
+            target = dataclasses.replace(target, byte_products="")
+        step = narrowed(step, learnt, precision, target.byte_products == "vnni")
         self._whole = step = flattened(spelt_out(step))
         # All that the constants alone give is made ahead, but for broadcasts, which are free.
         ahead = (op for op in step.operations if op.name != "broadcast_in_dim")

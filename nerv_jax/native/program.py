@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nerv_jax.native import functions
 from nerv_jax.native.terms import (
     Array,
     Axis,
@@ -110,6 +111,12 @@ class Nest:
     @functools.cached_property
     def terms(self) -> list[Term]:
         return list(dict.fromkeys(term for assign in self.assigns for term in assign.terms))
+
+    @functools.cached_property
+    def instructions(self) -> int:
+        """About how many it takes for one vector."""
+        reads = sum(isinstance(term, Read) for term in self.terms)
+        return functions.cost(a.value for a in self.assigns) + reads + 2 * len(self.assigns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -185,9 +185,9 @@ class Builder:
 
     def reduced(self, x: Tensor, axes: Collection[int], how: str) -> Tensor:
         kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-        return self.gathered_up(x, kept, how)
+        return self.reduced_to(x, kept, how)
 
-    def gathered_up(self, x: Tensor, kept: Sequence[int], how: str) -> Tensor:
+    def reduced_to(self, x: Tensor, kept: Sequence[int], how: str) -> Tensor:
         """A tensor with the `kept` axes of `x`, in that order, and all others joined by `how`."""
         shape = tuple(x.shape[axis] for axis in kept)
         if math.prod(shape) == math.prod(x.shape):

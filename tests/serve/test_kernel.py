@@ -134,6 +134,17 @@ def test_narrow_products_agree_with_their_twins_on_any_instructions(changes, pre
         assert_products_agree(target.host(), between_guards, precision, *product)
 
 
+def test_a_layers_own_product_of_bytes_is_exact_on_any_instructions():
+    weight = np.full((64, 64), -128, np.int8)
+
+    def product(x):
+        return jnp.matmul(x.astype(jnp.int8), weight, preferred_element_type=jnp.int32) * 1.0
+
+    with on_machine("rows", 1, byte_products="avx2"):
+        stream = on_road(initialised(L.Lambda(product, 64, 64)), "native")
+    assert (stream(np.full((2, 64), -3.0)) == 3 * 128 * 64).all()
+
+
 def test_fixed_transforms_stay_exact():
     window = np.hanning(96)[:, None].astype(np.float32)
     bank = np.maximum(0, 1 - abs(np.arange(96)[:, None] - 2 * np.arange(48)) / 2)

@@ -61,7 +61,7 @@ def _pool(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
         (*shape, *map(int, options["window_dimensions"])),
         lambda i: tuple(i[a] * int(stride) + i[rank + a] * int(gap) for a, (stride, gap) in steps),
     )
-    return translator.gathered_up(windows, range(rank), how)
+    return translator.reduced_to(windows, range(rank), how)
 
 
 @rule("argmax argmin")
@@ -160,7 +160,7 @@ def product(translator: Translator, operation: Operation, *factors: Tensor) -> T
         for x, own in zip(factors, numbers, strict=True)
     ]
     terms = translator.mapped(_multiplication(operation), *given)
-    return translator.gathered_up(
+    return translator.reduced_to(
         terms, list(map(order.index, range(len(shape)))), _how("add", terms)
     )
 

@@ -11,7 +11,6 @@ import numpy as np
 from nerv_jax.native.terms import BFLOAT16, BOOL, INT32, INT64
 
 POINTER = np.dtype(object)
-_INT8, _INT16 = np.dtype("int8"), np.dtype("int16")
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _RELATIONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 
@@ -233,39 +232,6 @@ class Code:
         values = self.alike(*xs)
         first = values[0]
         return self.call(f"llvm.{name}.{_suffix(first)}", (first.dtype, first.lanes), *values)
-
-    def byte_products(self, how: str, total: Value, first: Value, second: Value) -> Value:
-        """`total` plus the products of the four bytes of each word, by `Target.byte_products`."""
-        lanes, bits, kind = total.lanes, 32 * total.lanes, (INT32, total.lanes)
-        first, second = (self.spread(x, lanes) for x in (first, second))
-        a, b = (self.bitcast(x, _INT8) for x in (first, second))
-        if how == "vnni":
-            # LLVM took the bytes as words at first, and still reads that spelling.
-            return self.call(f"llvm.x86.avx512.vpdpbusd.{bits}", kind, total, first, second)
-        if how == "sdot":
-            return self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, a, b)
-        if how == "avx2" and bits == 512:
-            halves = (range(n, n + 8) for n in (0, 8))
-            parts = ([self.shuffle(x, x, half) for x in (total, first, second)] for half in halves)
-            low, high = (self.byte_products(how, *own) for own in parts)
-            return self.shuffle(low, high, range(16))
-        if how == "avx2" and bits == 256:  # with no -128 among them, the pairs cannot saturate
-            b = self.call("llvm.x86.avx2.psign.b", (_INT8, 32), b, a)
-            pairs = self.call(
-                "llvm.x86.avx2.pmadd.ub.sw", (_INT16, 16), self.select(a < 0, -a, a), b
-            )
-            return total + self.call(
-                "llvm.x86.avx2.pmadd.wd", kind, pairs, self.constant(1, _INT16, 16)
-            )
-        wide = self.cast(self.cast(a, _INT16) * self.cast(b, _INT16), INT32)
-        return sum((self.shuffle(wide, wide, range(n, 4 * lanes, 4)) for n in range(4)), total)
-
-    def pair_products(self, total: Value, first: Value, second: Value) -> Value:
-        """`total` plus the products of both bfloat16 halves of each word, with AVX-512."""
-        halves = (self.bitcast(self.spread(x, total.lanes), BFLOAT16) for x in (first, second))
-        return self.call(
-            "llvm.x86.avx512bf16.dpbf16ps.512", (total.dtype, total.lanes), total, *halves
-        )
 
     def spread(self, x: Value, lanes: int) -> Value:
         """A scalar in every lane."""

@@ -76,7 +76,7 @@ class _Place(NamedTuple):
 class _Generator:
     def __init__(self, code: Code, team: Team, kernel: Kernel) -> None:
         self._code, self._team, self._kernel = code, team, kernel
-        self._program, self._division = program, _ = kernel.program, kernel.division
+        self._program, self._division, program = kernel.program, kernel.division, kernel.program
         given = enumerate((*program.arguments, *program.results), calls.ARRAYS)
         self._starts = {array: team.word(word, POINTER) for word, array in given}
         self._starts |= {

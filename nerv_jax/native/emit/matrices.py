@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerv_jax.native.emit import arithmetic
 from nerv_jax.native.emit.code import POINTER, Code, Count, Module, Value, share
+from nerv_jax.native.emit.multiplying import instructions_for, multiply_add
 from nerv_jax.native.emit.packing import each_panel, emit_pairing
-from nerv_jax.native.kernel import Run, Tiling, over, whole, words_a_row
+from nerv_jax.native.kernel import Run, Tile, Tiling, over, whole, words_a_row
 from nerv_jax.native.target import LINE, Target
-from nerv_jax.native.terms import BOOL, INT64, UINT32
+from nerv_jax.native.terms import BOOL, INT64
 
 _UNROLL = 2
 _SUMS_IN_FLIGHT = 8  # that keep the multipliers busy
@@ -35,6 +35,9 @@ class Operands(NamedTuple):
     adds: Value
     room: Value
     is_exact: bool
+
+    def extent(self, run: Run) -> Count:
+        return run.size * (self.steps if run.has_steps else 1)
 
 
 class _TileForm(NamedTuple):
@@ -67,78 +70,81 @@ def emit_product(
 ) -> None:
     """One part of the product."""
     tile, size, lanes = tiling.tile, dtype.itemsize, target.lanes(dtype)
-    instructions = (
-        target.byte_products if tile.packs == 4 else "bf16" * target.has_bfloat16_products
-    )
-    height, depth = tiling.heights[-1], tiling.depths[-1]
-
-    def extent(run: Run) -> Count:
-        return run.size * (given.steps if run.has_steps else 1)
-
-    counts = [given.rows if run.is_row else extent(run) for run in tiling.heads]
-    is_rounded = height.has_steps and not tile.is_exact
-    tall = (extent(height) + (tile.rows - 1) * is_rounded) // tile.rows
-    panels = math.prod(run.size for run in tiling.heads) * over(width, tile.columns)
+    (*heights, height), (*depths, depth) = tiling.heights, tiling.depths
+    heads = [given.rows if run.is_row else given.extent(run) for run in tiling.heads]
     # With few panels the parts would be uneven, so they take rows instead.
-    is_tall = is_rounded or height.size >= 8 * parts * tile.rows
+    panels = math.prod(run.size for run in tiling.heads) * over(width, tile.columns)
+    is_tall = (height.has_steps and not tile.is_exact) or height.size >= 8 * parts * tile.rows
     by_rows = is_tall and panels % parts > 0 and panels < 8 * parts
-    first, last = share(tall, part, parts) if by_rows else (0, tall)
-    ranges = [(tile.rows, first * tile.rows, last * tile.rows)] if last != 0 else []
-    done, is_first = tall * tile.rows, 1 - code.minimum(part if by_rows else 0, 1)
-    for count in () if is_rounded else _lower_tiles(height, tile.rows):
-        more = (extent(height) - done) // count * count
-        ranges.append((count, done, done + more * is_first))  # the first part takes these too
-        done = done + more
-    right_step = size * (tile.columns if tile.copies else depth.right)
-    own = (0, 1) if by_rows else (part, parts)
+    of_rows, of_panels = ((part, parts), (0, 1)) if by_rows else ((0, 1), (part, parts))
+    ranges = _row_ranges(code, tile, height, given.extent(height), *of_rows)
+    makes_pairs = tile.packs > 1 and tile.copies
+    form = _TileForm(
+        dtype, lanes, tile.rows, tile.columns,
+        left_row=size * height.left,
+        left_step=size * (words_a_row(height.size) if makes_pairs else depth.left),
+        right_step=size * (tile.columns if tile.copies else depth.right),
+        result_row=size * height.result,
+        fetched=tile.fetched, fetches_left=tile.copies, is_exact=given.is_exact,
+        packs=tile.packs, instructions=instructions_for(target, tile.packs),
+    )  # fmt: skip
+
+    def copy(source: Value, step: int, length: Value, count: int, into: Value, to: int) -> None:
+        if makes_pairs:
+            emit_pairing(code, source, size * step, length, count, into, to)
+            return
+        with code.loop(0, length) as n:
+            row = code.load(code.at(source, n * (size * step)), dtype, count)
+            code.store(code.at(into, n * to), row)
 
     with (
-        _loops(code, [extent(run) for run in tiling.depths[:-1]]) as outer,
-        code.loop(0, extent(depth), tile.depth) as k,
+        _loops(code, list(map(given.extent, depths))) as outer,
+        code.loop(0, given.extent(depth), tile.depth) as k,
     ):
-        length = code.value(code.minimum(extent(depth) - k, tile.depth))
-        goes_on = given.adds | code.compare(sum(outer, k), "gt", 0)
-        makes_pairs, trips, left_step = tile.packs > 1 and tile.copies, length, size * depth.left
+        length = code.value(code.minimum(given.extent(depth) - k, tile.depth))
+        trips = (length + 1) // 2 if makes_pairs else length
+        adds = given.adds | code.compare(sum(outer, k), "gt", 0)
         if makes_pairs:
             paired = code.at(given.room, size * tile.columns * tile.depth)
-            trips, left_step = (length + 1) // 2, size * words_a_row(height.size)
             source = code.at(given.left, size * _offsets([*outer, k], tiling.depths)[0])
             with code.loop(0, size * height.size, size * lanes) as column:
-                places = code.at(source, column), code.at(paired, column)
-                emit_pairing(
-                    code, places[0], size * depth.left, length, lanes, places[1], left_step
-                )
-        for heads, panel, columns in each_panel(code, counts, width, tile.columns, *own):
-            at = _offsets([*heads, *outer, k], [*tiling.heads, *tiling.depths])
+                into = code.at(paired, column)
+                copy(code.at(source, column), depth.left, length, lanes, into, form.left_step)
+        for head, panel, columns in each_panel(code, heads, width, tile.columns, *of_panels):
+            at = _offsets([*head, *outer, k], [*tiling.heads, *tiling.depths])
             right = code.at(given.right, size * (at[1] + panel * tiling.panel_stride))
-            step, wide = size * depth.right, whole(columns, lanes)
-            if makes_pairs:
-                emit_pairing(code, right, step, length, wide, given.room, right_step)
-            elif tile.copies:
-                with code.loop(0, length) as n:
-                    copy = code.load(code.at(right, n * step), dtype, wide)
-                    code.store(code.at(given.room, n * right_step), copy)
-            right = given.room if tile.copies else right
-            with _loops(code, [extent(run) for run in tiling.heights[:-1]]) as counters:
-                more = _offsets(counters, tiling.heights[:-1])
+            if tile.copies:
+                copy(right, depth.right, length, whole(columns, lanes), given.room, form.right_step)
+                right = given.room
+            with _loops(code, list(map(given.extent, heights))) as counters:
+                more = _offsets(counters, heights)
                 left = paired if makes_pairs else code.at(given.left, size * (at[0] + more[0]))
                 sums = code.at(given.result, size * (at[2] + more[2] + panel * tile.columns))
-                for count, top, bottom in ranges:
-                    form = _TileForm(
-                        dtype, lanes, count, columns, size * height.left, left_step,
-                        right_step, size * height.result, tile.fetched, tile.copies, given.is_exact,
-                        tile.packs, instructions,
-                    )  # fmt: skip
-                    with code.loop(top, bottom, count) as row:
-                        ahead = size * tiling.panel_stride + length * tile.fetched * (
-                            row // tile.rows
-                        )
+                for rows, top, bottom in ranges:
+                    function = _tile(code.module, form._replace(rows=rows, columns=columns))
+                    with code.loop(top, bottom, rows) as row:
+                        fetched = length * tile.fetched * (row // tile.rows)
                         code.call(
-                            _tile(code.module, form), None,
-                            code.at(left, row * form.left_row), right,
+                            function, None, code.at(left, row * form.left_row), right,
                             code.at(sums, row * form.result_row),
-                            code.at(right, ahead), trips, goes_on,
+                            code.at(right, size * tiling.panel_stride + fetched), trips, adds,
                         )  # fmt: skip
+
+
+def _row_ranges(
+    code: Code, tile: Tile, height: Run, extent: Count, part: Count, parts: int
+) -> list[tuple[int, Count, Count]]:
+    """For each height of tile, the rows that this part does with it."""
+    is_rounded = height.has_steps and not tile.is_exact
+    tall = (extent + (tile.rows - 1) * is_rounded) // tile.rows
+    first, last = share(tall, part, parts)
+    ranges = [(tile.rows, first * tile.rows, last * tile.rows)] if last != 0 else []
+    done, is_first = tall * tile.rows, 1 - code.minimum(part, 1)
+    for count in () if is_rounded else _lower_tiles(height, tile.rows):
+        more = (extent - done) // count * count
+        ranges.append((count, done, done + more * is_first))  # the first part takes these too
+        done = done + more
+    return ranges
 
 
 def _lower_tiles(height: Run, rows: int) -> list[int]:
@@ -159,20 +165,6 @@ def _offsets(counters: Sequence[Count], runs: Sequence[Run]) -> list[Count]:
 def _loops(code: Code, counts: Sequence[Count]) -> Iterator[list[Count]]:
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(code.loop(0, count)) for count in counts]
-
-
-def _multiplied(form: _TileForm, left: Value, right: Value, total: Value) -> Value:
-    code = total.code
-    if form.packs == 1:
-        return arithmetic.fma(left, right, total)
-    if form.packs == 4:
-        return code.byte_products(form.instructions, total, left, right)
-    if form.instructions:
-        return code.pair_products(total, left, right)
-    words = [code.bitcast(code.spread(x, form.lanes), UINT32) for x in (left, right)]
-    for halves in ([x << 16 for x in words], [x & 0xFFFF0000 for x in words]):
-        total = arithmetic.fma(*(code.bitcast(x, form.dtype) for x in halves), total)
-    return total
 
 
 def _tile(module: Module, form: _TileForm) -> Code:
@@ -211,7 +203,8 @@ def _tile(module: Module, form: _TileForm) -> Code:
                     code.at(lefts, more * form.left_step + row * form.left_row), dtype
                 )
             total = sums[more % chains][row, start]
-            total.set(_multiplied(form, left[row], right[start], total.get()))
+            factors = left[row], right[start]
+            total.set(multiply_add(form.packs, form.instructions, *factors, total.get()))
 
     unrolled = depth - depth % unroll
     with code.loop(0, unrolled, unroll) as k:

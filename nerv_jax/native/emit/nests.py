@@ -88,13 +88,13 @@ class _Emitter:
             if assign.how and not assign.scatters
             if (depth := max(map(depths.__getitem__, assign.place.axes), default=0)) < len(depths)
         }
-        self._is_short = costs.instructions(nest) <= _SHORT_BODY
+        self._is_short = nest.instructions <= _SHORT_BODY
         self._lanes = self._vector_lanes() if nest.vector else 1
 
     def _vector_lanes(self) -> int:
         nest, lanes = self._nest, costs.lanes_of(self._nest, self._kernel.target)
         assert nest.vector
-        size, body = self._kernel.size_of(nest.vector, nest.row), costs.instructions(nest)
+        size, body = self._kernel.size_of(nest.vector, nest.row), nest.instructions
         most = 1 if body > _LONG_BODY else 4 if self._is_short and self._summing else 2
         while most > 1 and size < most * lanes:
             most //= 2

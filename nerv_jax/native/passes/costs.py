@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from nerv_jax.native import functions
 from nerv_jax.native.kernel import over
 from nerv_jax.native.program import Item, Nest, Product, nests, products
 from nerv_jax.native.target import Target
-from nerv_jax.native.terms import FLOAT32, Read
+from nerv_jax.native.terms import FLOAT32
 
 CACHED_BYTES = 384 << 10  # of weights that stay in a core's own cache
 _CACHED_RATE, _SHARED_RATE = 24, 12  # bytes a cycle, from that cache and from the next
@@ -18,18 +17,12 @@ def lanes_of(nest: Nest, target: Target) -> int:
     return min(map(target.lanes, floats), default=target.lanes(FLOAT32))
 
 
-def instructions(nest: Nest) -> int:
-    """For one vector of each assignment."""
-    reads = sum(isinstance(term, Read) for term in nest.terms)
-    return functions.cost(a.value for a in nest.assigns) + reads + 2 * len(nest.assigns)
-
-
 def nest_cycles(nest: Nest, target: Target, rows: int) -> float:
     """For so many rows, at two instructions a cycle."""
     sizes = [rows if axis == nest.row else axis.size for axis in nest.order]
     longest = max(sizes, default=1)
     trips = math.prod(sizes) / longest * math.ceil(longest / lanes_of(nest, target))
-    return trips * instructions(nest) / 2
+    return trips * nest.instructions / 2
 
 
 def matrix_bytes(items: Iterable[Item], by_rows: bool = False) -> int:

@@ -61,7 +61,7 @@ def reading_cycles(kernel: Kernel) -> float:
     return costs.cycles(products(kernel.program.work), kernel.target, 0, 0, 1)
 
 
-def most_threads(kernel: Kernel) -> int:
+def _most_threads(kernel: Kernel) -> int:
     """How many threads have enough work to be worth waking."""
     worth = int(kernel.program.steps * step_cycles(kernel) // _WAKING_CYCLES)
     return max(1, min(kernel.target.threads, worth))
@@ -117,7 +117,7 @@ def _cut(kernel: Kernel, nest: Nest, members: int, rows: int) -> Axis | None:
 
 def _threads(kernel: Kernel, may_copy_weights: bool) -> tuple[int, int, bool]:
     """The teams, the members of each, and whether these share single steps."""
-    most, program = most_threads(kernel), kernel.program
+    most, program = _most_threads(kernel), kernel.program
     teams = min(most, program.rows) if may_copy_weights else 1
     ways = [(1, 1, False), (teams, 1, False), (1, most, False)]
     if can_share_steps(kernel):

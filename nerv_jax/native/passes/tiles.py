@@ -12,7 +12,7 @@ from nerv_jax.native.program import Product, products
 from nerv_jax.native.target import LINE, Target
 from nerv_jax.native.terms import Axis
 
-_FEW_ROWS = 6
+_FEW_ROWS = 6  # of a stream's tile, which is then wide enough for a single frame too
 _TILES_A_COPY = 8  # that must read a panel to pay for copying it
 _MOST_PIECES, _PIECE_PANELS, _PIECE_BYTES = 16, 8, 1 << 18
 # Of an operand that stays in a cache while the other passes: the first, but with 64-byte vectors

@@ -67,7 +67,7 @@ def choose_vectors(kernel: Kernel) -> tuple[dict[Nest, Nest], dict[Array, int]]:
 def _options(kernel: Kernel, nest: Nest, weight: float) -> list[_Option]:
     sizes = {axis: kernel.size_of(axis, nest.row) for axis in nest.order}
     points, lanes = math.prod(sizes.values()), costs.lanes_of(nest, kernel.target)
-    body = costs.instructions(nest) / 2 + _LOOP_CYCLES
+    body = nest.instructions / 2 + _LOOP_CYCLES
     places = [*(a.place for a in nest.assigns), *(t for t in nest.terms if isinstance(t, Read))]
     found = []
     for axis in reversed(nest.order):
