@@ -11,7 +11,7 @@ __all__ = ["scan"]
 def scan(cell: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
     """A Python loop of `carry, y = cell(carry, x)` over the first axis of `xs`, compiled.
 
-    It gives the last carry and the stacked `y`s. PyTorch's autograd takes gradients to the carry,
+    It gives the last carry and every `y`, stacked. Autograd takes gradients to the carry,
     the inputs and every tensor that the cell reads, such as its parameters.
 
     Args:

@@ -8,6 +8,8 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,7 @@ from nerv_jax.torch import rules
 from nerv_jax.torch.memory import Place, overlap, storage
 from nerv_jax.torch.tape import Backward, Entry, Name, Note, Tape, jax_type, refusal
 
+_PYTORCH = f"{Path(torch.__file__).parent}/"
 NO_READING = "Keep the value in a tensor, and choose with torch.where."
 _OUT_OF_PLACE = "Compute a new tensor instead."
 # Their backward does more than compute gradients.
@@ -31,7 +34,10 @@ _UNTRACEABLE = {
 
 
 def here() -> str:
-    return user_line(source_info_util.current().traceback) or "The cell"
+    """The user's line. PyTorch's own are left out, wherever it is installed."""
+    frames = source_info_util.current().traceback.frames
+    others = [frame for frame in frames if not frame.file_name.startswith(_PYTORCH)]
+    return user_line(SimpleNamespace(frames=others)) or "The cell"
 
 
 @dataclasses.dataclass(slots=True)
