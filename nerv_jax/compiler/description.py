@@ -17,7 +17,7 @@ from nerv_jax.compiler.sources import user_line
 def describe(function: Callable[..., Any], *arguments: Any) -> str:
     """Each loop in `function(*arguments)`, forward and backward: its back end, and why.
 
-    The function is only traced, so the arguments may be `jax.ShapeDtypeStruct`s. If it takes no
+    The function is only traced, so an argument may be a `jax.ShapeDtypeStruct`. If it takes no
     gradient itself, the backward loops are those of the gradient for all its real arguments.
     Where the native loop refuses an operation, the text has the line on which you wrote it.
 
