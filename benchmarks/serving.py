@@ -141,12 +141,17 @@ def in_openvino(path: Path, feed: dict[str, np.ndarray], threads: int, kind: str
     return functools.partial(request.infer, feed, share_inputs=True, share_outputs=True)
 
 
-def peers(shape: Shape, folder: Path) -> Iterator[Contender]:
-    peer, whole, small = Peer(shape), folder / "peer.onnx", folder / "int8.onnx"
-    feed = {"x": shape.piece()} | peer.first_state()
+def exported(module: nn.Module, feed: dict[str, np.ndarray], path: Path) -> Path:
     with warnings.catch_warnings(action="ignore"):
         tensors = tuple(map(torch.from_numpy, feed.values()))
-        torch.onnx.export(peer, tensors, whole, input_names=list(feed), dynamo=False)
+        torch.onnx.export(module, tensors, path, input_names=list(feed), dynamo=False)
+    return path
+
+
+def peers(shape: Shape, folder: Path) -> Iterator[Contender]:
+    peer = Peer(shape)
+    feed = {"x": shape.piece()} | peer.first_state()
+    whole, small = exported(peer, feed, folder / "peer.onnx"), folder / "int8.onnx"
     quantize_dynamic(whole, small, weight_type=QuantType.QInt8)
     for threads in THREADS:
         yield RUNTIME, in_onnx_runtime(whole, feed, threads)
@@ -221,11 +226,13 @@ def reading_seconds(weights: int) -> float:
 
 @functools.cache
 def products_a_second() -> float:
-    """Multiplications in float32 matrix products, at the best that NumPy or PyTorch reaches."""
-    torch.set_num_threads(max(THREADS))
-    squares = [torch.ones(size, size) for size in (256, 512, 1024)]
-    squares += [square.numpy() for square in squares]
-    return max(len(x) ** 3 / least_seconds(lambda x=x: x @ x) for x in squares)
+    """Multiplications of float32 in ONNX Runtime, by packed weights that fit a cache."""
+    rows, width = 2048, 256
+    feed = {"x": np.ones((rows, width), np.float32)}
+    with tempfile.TemporaryDirectory() as folder:
+        path = exported(nn.Linear(width, width, bias=False), feed, Path(folder, "product.onnx"))
+        seconds = min(least_seconds(in_onnx_runtime(path, feed, threads)) for threads in THREADS)
+    return rows * width * width / seconds
 
 
 def limit_cells(shape: Shape, ms: float) -> list[str]:
