@@ -35,8 +35,8 @@ _UNTRACEABLE = {
 
 def here() -> str:
     """The user's line. PyTorch's own are left out, wherever it is installed."""
-    frames = source_info_util.current().traceback.frames
-    others = [frame for frame in frames if not frame.file_name.startswith(_PYTORCH)]
+    traceback: Any = source_info_util.current().traceback
+    others = [frame for frame in traceback.frames if not frame.file_name.startswith(_PYTORCH)]
     return user_line(SimpleNamespace(frames=others)) or "The cell"
 
 
