@@ -197,7 +197,9 @@ WIDER = {
     "pool": lambda w, a, b: b + lax.reduce_window(a, 0.0, lax.add, (1, 3), (1, 1), "SAME") / 3,
     "one number": lambda w, a, b: a * jnp.tanh(b[0, 0]) + jnp.exp(-(a[0, 0] ** 2)),
     "empty": lambda w, a, b: a[:, :0] @ w(0, a.shape[1]) + jnp.concatenate([b[:, :0], b], -1),
-    "cumsum": lambda w, a, b: (jnp.cumsum(a, -1) + lax.cumsum(b, 1, True)) / a.shape[1],
+    "cumsum": lambda w, a, b: (
+        widened(jnp.cumsum(a[:, :99], -1) + lax.cumsum(b[:, :99], 1, True), a) / a.shape[1]
+    ),
     "strides": lambda w, a, b: b + jnp.repeat(a[:, ::2], 2, -1)[:, : a.shape[1]],
     "matrix state": matrix_state,
     "memory": attention,
