@@ -7,6 +7,7 @@ INPUT = "input"
 WEIGHTS = "weights"  # a layer with weights that acts on each frame
 CELL = "cell"  # one direction of a recurrent layer
 CODE = "code"  # the user's own, which may compute anything
+HOOK = "hook"  # code around a module, apart from the other steps
 PICKS = ("last", "first")
 
 

@@ -355,3 +355,50 @@ def test_states_and_constants_in_a_pytorch_forward(torch):
         outputs = model(torch.tensor(X[None]))
         expected = (outputs[0] if isinstance(outputs, tuple) else outputs)[0].detach().numpy()
         check(model, expected, right, wrong, message)
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+@pytest.mark.parametrize(("path", "name"), [("", "hook"), ("0", "0/hook"), ("1", "1/hook")])
+def test_a_pytorch_hook_is_refused_unless_it_is_named(torch, kind, path, name):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
+    network = chain(FC, ReLU())
+    params, _ = nj.import_weights(network, model)
+    getattr(model.get_submodule(path), f"register_{kind}")(lambda *_: None)
+    check(model, None, None, [FC, ReLU()], f"hook.*'{name}'")
+    with pytest.raises(errors.ParamError, match="hook"):
+        nj.export_weights(network, params, like=model)
+    assert nj.import_weights(network, model, exclude=name)[0] == params
+
+
+def test_the_axes_of_pytorch_softmaxes_and_reductions(torch):
+    class Net(torch.nn.Module):
+        def __init__(self, run):
+            super().__init__()
+            self.rnn, self.run = torch.nn.RNN(2, 2, batch_first=True), run
+            self.softmax = torch.nn.Softmax(1)
+
+        def forward(self, x):
+            frames, state = self.rnn(x)
+            return self.run(self, frames, state)
+
+    last = [Pool("last"), Softmax()]
+    for run, right, wrong, message in [
+        (lambda m, y, h: m.softmax(y), None, [Softmax()], "dim=1"),
+        (lambda m, y, h: y.transpose(1, 2).softmax(-1), None, [Softmax()], "dim=-1"),
+        (lambda m, y, h: y.softmax(2), [Softmax()], None, None),
+        (lambda m, y, h: y.reshape(-1, 2).softmax(1)[None], [Softmax()], None, None),
+        (lambda m, y, h: m.softmax(y[:, -1]), last, None, None),
+        (lambda m, y, h: m.softmax(h[-1]), last, None, None),
+        (lambda m, y, h: m.softmax(h.squeeze(0)), last, None, None),
+        (lambda m, y, h: m.softmax(y.max(1)[0]), [Pool("max"), Softmax()], None, None),
+        (lambda m, y, h: y.sum(1), [Pool("sum")], [Pool("mean")], "total.*mean"),
+        (lambda m, y, h: y.sum(1) / y.size(1), [Pool("mean")], None, None),
+        (lambda m, y, h: y.permute(1, 0, 2).mean(0), [Pool("mean")], None, None),
+        (lambda m, y, h: y.mean(0), None, [Pool("mean")], "not time"),
+        (lambda m, y, h: y.mean(-1), None, [Pool("mean")], "not time"),
+        (lambda m, y, h: y[:, :, -1], None, [Pool("last")], "not time"),
+        (lambda m, y, h: y[:, 0], None, [Pool("last")], "first frame"),
+    ]:
+        model, cell = Net(run), RNN(2, 2)
+        expected = model(torch.tensor(X[None]))[0].detach().numpy()
+        check(model, expected, right and [cell, *right], wrong and [cell, *wrong], message)

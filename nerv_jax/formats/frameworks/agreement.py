@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from nerv_jax import layers
 from nerv_jax.errors import ParamError
-from nerv_jax.formats.flow import CELL, CODE, INPUT, PICKS, WEIGHTS, Flow, Step
+from nerv_jax.formats.flow import CELL, CODE, HOOK, INPUT, PICKS, WEIGHTS, Flow, Step
 from nerv_jax.formats.frameworks.exclusions import Exclusions
 from nerv_jax.formats.frameworks.layouts import Module
 from nerv_jax.formats.frameworks.matching import Part
@@ -57,6 +57,11 @@ def _equal(name: str, ours: Any, theirs: Any) -> bool:
 
 def check_flows(ours: Flow, theirs: Flow, pairs: Mapping[str, str], excluded: Exclusions) -> None:
     """Refuse a difference before, between or after the layers that `pairs` names on both sides."""
+    if hooks := [x.name for x in theirs.steps if x.does == HOOK and not excluded.covers(x.name)]:
+        raise ParamError(
+            "Their model has a forward hook or pre-hook, which may change its outputs. Remove it. "
+            f"If it only watches, or our network does the same, give exclude={hooks!r}."
+        )
     our_side = _Side(ours, pairs, excluded)
     their_side = _Side(theirs, {name: name for name in pairs.values()}, excluded)
     _Comparison(our_side, their_side).check()

@@ -8,7 +8,9 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
-from nerv_jax.formats.flow import CELL, CODE, INPUT, WEIGHTS, Flow
+from nerv_jax.formats.flow import CELL, CODE, HOOK, INPUT, WEIGHTS, Flow
+from nerv_jax.formats.frameworks import torch_axes
+from nerv_jax.formats.frameworks.torch_axes import REDUCTIONS, Axes, axis_of, letter
 
 _CELLS = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 _COVERED = (*_CELLS, "Linear", "Embedding", "LayerNorm")
@@ -45,7 +47,24 @@ def flow_of(models: Mapping[str, Any]) -> Flow:
     reader = _Reader()
     for key, model in models.items():
         reader.piece(model, key and f"{key}/", is_whole=len(models) == 1)
+    for key, model in models.items():
+        for path, module in model.named_modules():
+            if _has_hooks(module):
+                reader.flow.add(HOOK, "/".join(filter(None, (key, path, "hook"))))
     return reader.flow
+
+
+def _has_hooks(module: Any) -> bool:
+    """Those of `torch.nn.utils`, such as pruning, do not count: they show in the weights' ids."""
+    shared = sys.modules["torch"].nn.modules.module
+    tables = (  # PyTorch has no public way to list them
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        shared._global_forward_hooks,
+        shared._global_forward_pre_hooks,
+    )
+    hooks = (hook for table in tables for hook in table.values())
+    return any(not type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks)
 
 
 def _settings(module: Any) -> dict[str, Any]:
@@ -137,11 +156,14 @@ class _Reader:
         steps: dict[Any, int] = {}
         pairs = set()  # the nodes whose value is `(frames, more)`
         states: set[Any] = set()  # those whose value is an LSTM's `(h, c)`
+        axes: dict[Any, Axes] = {}
         for node in graph.nodes:
             inputs = [steps[own] for own in node.all_input_nodes]
             word = _word(getattr(node.target, "__name__", node.target))
             if node.op == "output":
                 return inputs
+            given = next((axes[own] for own in node.all_input_nodes), "")
+            axes[node] = _axes_after(module, node, word, given)
             constants = [own.meta[_CONSTANT] for own in node.all_input_nodes]
             if word in (*_KEEP_VALUES, "expand", "repeat"):
                 node.meta[_CONSTANT] = any(constants[:1])
@@ -155,7 +177,7 @@ class _Reader:
                     inputs[0] = self.flow.add(
                         "an initial state", f"{name}/initial_state", inputs[0]
                     )
-                steps[node] = self._leaf(leaf, name, inputs[0])
+                steps[node] = self._leaf(leaf, name, inputs[0], given)
                 pairs |= {node} if _covered_class(leaf) in _CELLS else set()
             elif word == "getitem" and node.args[0] in pairs | states and node.args[1] == 0:
                 steps[node] = inputs[0]
@@ -171,7 +193,7 @@ class _Reader:
                 does = f"{word} with a tensor that is no parameter"
                 steps[node] = self.flow.add(does, name, inputs[constants.index(False)])
             else:
-                steps[node] = self._call(node, word, name, inputs)
+                steps[node] = self._call(node, word, name, inputs, given)
                 pairs |= {node} if word == "padpackedsequence" else set()
         return []
 
@@ -179,16 +201,16 @@ class _Reader:
         """Whether `node` takes the state of a recurrent module that ends at the last frame."""
         return node.args[0].op == "call_module" and self.flow.steps[step].reverse is False
 
-    def _call(self, node: Any, word: str, name: str, inputs: list[int]) -> int:
+    def _call(self, node: Any, word: str, name: str, inputs: list[int], axes: Axes) -> int:
         self._may_flip |= word in ("flip", "gather", "indexselect")
         learned = [own for own in inputs if self._is_learned(own)]  # and no mask or length
         operands = inputs if _JOINS.get(word) == "sum" else learned
         if word in _JOINS and len(operands) == 2 and not node.kwargs:
             return self.flow.add(_JOINS[word], name, *inputs)
-        axis = node.kwargs.get("dim", node.args[1] if node.args[1:] else None)
-        if learned and self.flow.steps[inputs[0]].does != CODE and (mode := _pooling(word, axis)):
+        is_followed = learned and self.flow.steps[inputs[0]].does != CODE
+        if is_followed and (mode := _pooling(node, word, axes)):
             return self.flow.add(mode, name, inputs[0])
-        does = _does(word, axis, node.kwargs.get("approximate"))
+        does = _does(word, axes, axis_of(node), node.kwargs.get("approximate"))
         if word in _ALONG_AN_AXIS or (len(inputs) > 1 and does != "identity"):
             return self.flow.add(CODE, "", *learned)
         return self.flow.add(does, name, inputs[0])
@@ -200,7 +222,7 @@ class _Reader:
             self._learned.append(does in (WEIGHTS, CELL) or any(self._learned[x] for x in inputs))
         return self._learned[step]
 
-    def _leaf(self, module: Any, path: str, step: int) -> int:
+    def _leaf(self, module: Any, path: str, step: int, axes: Axes = "") -> int:
         path = path.removesuffix("/")
         kind, reverse = _covered_class(module), None if self._may_flip else False
         if kind.endswith("Cell"):  # its caller chooses the order of the frames
@@ -220,24 +242,46 @@ class _Reader:
         if word.endswith("loss"):
             return self.flow.add(CODE, "")
         options = (getattr(module, option, None) for option in ("dim", "approximate"))
-        does = _does(word, *options)
+        does = _does(word, axes, *options)
         is_stock = type(module).__module__.startswith("torch.nn.") or does == "identity"
         return self.flow.add(does if is_stock else f"the class {type(module).__name__}", path, step)
 
 
-def _pooling(word: str, index: Any) -> str | None:
-    """The mode of `Pool` that a reduction or an index such as `[:, -1]` amounts to."""
+def _axes_after(module: Any, node: Any, word: str, axes: Axes) -> Axes:
+    if node.op != "call_module":
+        return torch_axes.after(node, word, axes)
+    leaf = module.get_submodule(node.target)
+    if (kind := _covered_class(leaf)) in _CELLS:
+        return torch_axes.after_cell(leaf, kind)
+    return "" if kind == "Embedding" or "flatten" in type(leaf).__name__.lower() else axes
+
+
+def _pooling(node: Any, word: str, axes: Axes) -> str | None:
+    """The mode of `Pool` that a reduction or an index such as `[:, -1]` is, or what else it is."""
+    axis, mode = axis_of(node), REDUCTIONS.get(word)
     if word == "getitem":
-        parts = index if isinstance(index, tuple) else (index,)
-        return "last" if [x for x in parts if x != slice(None)] == [-1] else None
-    return {"mean": "mean", "max": "max", "amax": "max"}.get(word) if index in (0, 1) else None
+        parts = enumerate(axis if isinstance(axis, tuple) else (axis,))
+        picks = [(place, part) for place, part in parts if part != slice(None)]
+        axis, index = picks[0] if len(picks) == 1 else (None, None)
+        is_first = index == 0 and letter(axes, axis) == "t"
+        mode = "last" if index == -1 else "first" if is_first else None
+    if not mode or len(node.all_input_nodes) > 1:
+        return None
+    over = letter(axes, axis)
+    if over in "bf" or not isinstance(axis, int):
+        return f"{word} with dim={axis}, which is not time"
+    is_divided = any(
+        "div" in str(user.target) and len(user.all_input_nodes) > 1 for user in node.users
+    )
+    return None if word == "sum" and (is_divided or over == "l") else mode
 
 
-def _does(word: str, axis: Any, approximate: Any) -> str:
+def _does(word: str, axes: Axes, axis: Any, approximate: Any) -> str:
     if word in _KEEP_VALUES or "dropout" in word:
         return "identity"
-    if word.endswith("softmax") and axis in (0, -2, -3):
-        return f"{word} with dim={axis}"
+    implied = 1 if len(axes) == 2 else 0  # PyTorch's choice where there is no `dim`
+    if word.endswith("softmax") and letter(axes, implied if axis is None else axis) != "f":
+        return f"{word} with dim={axis}, not known to be the features as dim=-1 is"
     if word == "gelu" and approximate not in (None, "none"):
         return f"gelu with approximate={approximate!r}"
     return word if word in _SAME_AS_OURS else f"PyTorch's {word}"
