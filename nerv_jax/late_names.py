@@ -76,7 +76,7 @@ FAMILIES = [
     "toolkits.translation.model.family:FAMILY",
 ]
 
-# What brings a stored model up to date, by the key that its toolkit has in the model's metadata.
+# What brings a stored model up to date, by its toolkit's key in its or its parameters' metadata.
 MIGRATIONS = {
     "paddle": "toolkits.paddle.formats.models:keeping_zeros",
 }

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from nerv_jax.errors import DataError, check_count
+from nerv_jax.errors import DataError, check_count, check_kind
 from nerv_jax.graph import padding
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.outputs import prediction_ports
-from nerv_jax.graph.param_checks import needed_params
+from nerv_jax.graph.param_checks import check_all_read, needed_params
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.serve.stream import Stream
 from nerv_jax.serve.whole import streamed
@@ -35,6 +35,8 @@ class Model:
     def __post_init__(self) -> None:
         if not isinstance(self.params, ParamRepo):
             object.__setattr__(self, "params", ParamRepo(self.params))
+        check_kind("network", self.network, Network, "a Network")
+        check_all_read(self.network.wiring, self.params, self.network.stored_unread)
 
     def __call__(self, *inputs: Any, outputs: Sequence[str] | None = None) -> Any:
         """Run one sequence, `[time, dim]` or ids `[time]` a port; see `predict` for the result."""

@@ -12,6 +12,7 @@ from nerv_jax.errors import ConfigError, UsageError, check_choice, nearest
 from nerv_jax.files.paths import PathLike
 
 _CLASSES: dict[str, type["ConfigView"]] = {}
+_GUESSED = "# A guess (delete this line if it is right): "
 
 
 class ConfigView:
@@ -81,7 +82,8 @@ class ConfigView:
 
     def to_toml(self) -> str:
         """TOML. Refuses a config with unknown fields, which it would lose."""
-        return spellings.to_toml(self._message, self._era)
+        note = f"\n{_GUESSED}{self._guess}\n" if self._guess else ""
+        return spellings.to_toml(self._message, self._era) + note
 
     def has(self, name: str) -> bool:
         """Whether the field was set, even if to its default; for a list, whether it has items."""
@@ -223,8 +225,11 @@ def _parse(spelling: str, content: Any, kind: str, source: str) -> Any:
     if not isinstance(content, str):
         raise UsageError(f"{source} must be a str, not {type(content).__name__}.")
     read = spellings.from_toml if spelling == "toml" else spellings.from_text
+    guess = re.search(f"^{re.escape(_GUESSED)}(.*)", content, re.MULTILINE)
     # A string that the caller read as plain UTF-8 may still have its byte-order mark.
-    return view_of(*read(content.removeprefix("\ufeff"), kind, source))
+    return view_of(
+        *read(content.removeprefix("\ufeff"), kind, source), guess=guess[1].strip() if guess else ""
+    )
 
 
 def _restored(

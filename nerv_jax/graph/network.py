@@ -26,7 +26,12 @@ from nerv_jax.graph.connections import INPUT, OUTPUT, Connection, as_connection
 from nerv_jax.graph.execution import execute
 from nerv_jax.graph.nested import as_layer
 from nerv_jax.graph.outputs import check_logits
-from nerv_jax.graph.param_checks import check_not_renamed, check_param, needed_params
+from nerv_jax.graph.param_checks import (
+    check_all_read,
+    check_not_renamed,
+    check_param,
+    needed_params,
+)
 from nerv_jax.graph.picture import network_html
 from nerv_jax.graph.planned import Planned
 from nerv_jax.graph.pooled_frames import check_pooled_frames
@@ -58,6 +63,8 @@ class Network(Planned):
 
     # Why no new run is trained from it. A config's graph is built anyway, as a run may hold it.
     objection: str | None = None
+    # Ids that it was stored with and does not read. What was stored keeps its meaning.
+    stored_unread: Sequence[str] = ()
 
     def __init__(
         self,
@@ -100,7 +107,8 @@ class Network(Planned):
         """Parameters on the device: those in `params`, and the others drawn with `key`.
 
         A parameter's values depend on `key` and its id only. A given id that the network does
-        not use is left out, with a warning; it is refused if one of its shape would be drawn.
+        not use is left out, with a warning; it is refused if one of its shape would be drawn, or
+        if it is named after one of the network's layers.
         """
         check_kind("key", key, jax.Array, "a random key, such as jax.random.key(0)")
         given = params if isinstance(params, ParamRepo) else ParamRepo(params or {})
@@ -113,6 +121,7 @@ class Network(Planned):
             check_not_renamed(
                 {id: given[id].shape for id in unused}, {id: specs[id].shape for id in lacking}
             )
+            check_all_read(self._wiring, unused, self.stored_unread)
             message = f"The network does not use {listing(unused)}, which it leaves out.{hint}"
             warnings.warn(message, NervWarning, stacklevel=2)
             given = given.remove(unused)

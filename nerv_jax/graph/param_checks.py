@@ -1,12 +1,13 @@
 """Checks of a network's parameters, made before anything is compiled or run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from nerv_jax.errors import MissingKeyError, ParamError, check_kind, listing, nearest
+from nerv_jax.graph.planned import Planned
 from nerv_jax.graph.wiring import Wiring, same_shape
 from nerv_jax.params.placement import DEVICE, move
 
@@ -16,9 +17,7 @@ def needed_params(
 ) -> dict[str, Any]:
     """The parameters of `layers` by id, checked, on a device and at least float32."""
     check_kind("params", params, Mapping, "a ParamRepo, such as state.params or model.params")
-    for layer in wiring.layers.values():
-        if check := getattr(layer, "check_params", None):  # of where they come from
-            check(params)
+    _check_origin(wiring, params, {})
     found = {}
     for name in layers:
         for id in wiring.param_ids[name].values():
@@ -32,6 +31,35 @@ def needed_params(
             is_narrow = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4
             found[id] = value.astype(jnp.float32) if is_narrow else value
     return found
+
+
+def _check_origin(wiring: Wiring, params: Mapping[str, Any], outer: Mapping[str, str]) -> None:
+    """Let layers at any depth refuse `params`, whose ids for theirs are in `outer`."""
+    for name, layer in wiring.layers.items():
+        check, inner = getattr(layer, "check_params", None), getattr(layer, "network", None)
+        if check or isinstance(inner, Planned):
+            ids = {slot: outer.get(id, id) for slot, id in wiring.param_ids[name].items()}
+            if check:
+                check(params, ids)
+            if isinstance(inner, Planned):
+                _check_origin(inner.wiring, params, ids)
+
+
+def unread_params(wiring: Wiring, ids: Iterable[str]) -> list[str]:
+    """The ids that are named after a layer with weights, at any depth, and that nothing reads."""
+    slots = (f"{name}.{slot}" for name, own in wiring.param_ids.items() for slot in own)
+    owners = {slot.rpartition(".")[0] for slot in slots}
+    return [id for id in ids if id not in wiring.params and id.rpartition(".")[0] in owners]
+
+
+def check_all_read(wiring: Wiring, ids: Iterable[str], excused: Collection[str]) -> None:
+    """Refuse to run a layer without a part of the weights that it was trained with."""
+    if unread := [id for id in unread_params(wiring, ids) if id not in excused]:
+        raise ParamError(
+            f"The layer {unread[0].rpartition('.')[0]!r} does not read all its weights, so the "
+            f"outputs would not be the trained model's: {listing(unread)} would be ignored. Build "
+            "it as it was trained (peepholes, bias, tying), or use params.remove(...)."
+        )
 
 
 def check_param(wiring: Wiring, id: str, value: Any) -> None:

@@ -43,11 +43,16 @@ class Structure:
     def model(self, arrays: Arrays) -> "Model":
         """The model, with its shared parameters read from `arrays`."""
         from nerv_jax.graph.network import Network
+        from nerv_jax.graph.param_checks import unread_params
         from nerv_jax.model import Model
 
         params = arrays.select(self.shared).joined(self.private).to_repo()
-        model = Model(Network.from_dict(dict(self.network)), params, self.metadata)
-        for key in late_names.MIGRATIONS.keys() & self.metadata.keys():
+        network = Network.from_dict(dict(self.network))
+        network.stored_unread = unread_params(network.wiring, params)
+        model = Model(network, params, self.metadata)
+        for key in late_names.MIGRATIONS.keys() & set(self.metadata).union(
+            *params.metadata.values()
+        ):
             model = late_names.load(late_names.MIGRATIONS[key])(model)
         return model
 

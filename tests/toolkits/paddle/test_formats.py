@@ -1,3 +1,4 @@
+import base64
 import dataclasses
 import io
 import struct
@@ -177,3 +178,34 @@ def test_a_sparse_parameter_that_was_stored_as_a_plain_one_stays_sparse(tmp_path
     plain = build_network(config, keep_zeros=False)
     nj.save_model(tmp_path / "old", nj.Model(plain, model.params, model.metadata))
     assert nj.load_model(tmp_path / "old").network == model.network != plain
+
+
+def test_a_stored_network_that_would_fill_a_sparse_parameter_begins_no_run(tmp_path):
+    config = fc_config(size=3, is_sparse=True)
+    model = paddle_model(config, {"w": WEIGHT})
+    nj.save_model(tmp_path / "new", nj.Model(model.network, model.params))
+    assert nj.load_model(tmp_path / "new").network.objection is None
+    nj.save_model(tmp_path / "old", nj.Model(build_network(config, keep_zeros=False), model.params))
+    old, x = nj.load_model(tmp_path / "old"), np.ones((1, 2), "f")
+    assert np.array_equal(old(x), model(x))
+    trainer = nj.Trainer(old.network, nj.optim.sgd(0.1), loss=lambda y, t: (y - t) ** 2)
+    batches = nj.batch_sequences([x], [np.ones((1, 3), "f")], batch_size=1)
+    with pytest.raises(nj.errors.WiringError, match="fill the zeros of the sparse 'w'"):
+        trainer.step(trainer.init(jax.random.key(0), old.params), next(iter(batches)))
+
+
+def test_a_stored_cell_with_a_sparse_parameter_opens_with_an_objection(tmp_path):
+    cell = {"input_layer_name": "x", "input_parameter_name": "w"}
+    config = nj.ModelConfig(
+        layers=[
+            {"name": "x", "type": "data", "size": 2},
+            {"name": "rnn", "type": "recurrent", "size": 2, "inputs": [cell]},
+        ],
+        parameters=[{"name": "w", "size": 2, "dims": [2, 2], "is_sparse": True}],
+        output_layer_names=["rnn"],
+    )
+    plain = build_network(config, keep_zeros=False)
+    notes = {"config": base64.b64encode(config.to_proto_string()).decode()}
+    nj.save_model(tmp_path / "old", nj.Model(plain, {"w": np.eye(2, dtype="f")}, {"paddle": notes}))
+    old = nj.load_model(tmp_path / "old").network
+    assert old == plain and "sparse 'w'" in old.objection

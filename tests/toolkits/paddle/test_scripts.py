@@ -193,7 +193,13 @@ def test_a_guessed_default_goes_with_the_config_and_its_network(run, tmp_path):
     nj.save_params(tmp_path / "pass", own.params, format="paddle")
     stored = nj.load_params(tmp_path / "pass")
     other = nj.TrainerConfig(opt_config={"learning_rate": 1})
+    nj.save_model(tmp_path / "saved", nj.Model(network, random_params(network)))
+    saved, nested = nj.load_model(tmp_path / "saved"), nj.sequential(inner=network)
+    assert np.array_equal(saved(x), own(x))
     for use in (
+        lambda: nj.paddle_model(nj.TrainerConfig.from_toml(config.to_toml()), stored),
+        lambda: nj.Model(saved.network, stored)(x),
+        lambda: nj.Model(nested, {f"inner.{id}": value for id, value in stored.items()})(x),
         lambda: nj.paddle_model(config.replace(seed=2).override("batch_size=3"), stored),
         lambda: nj.paddle_model(other.replace(model_config=config.model_config), stored),
         lambda: nj.paddle_model(copy.deepcopy(config), stored),

@@ -76,12 +76,22 @@ def config_of(model: "Model") -> Config:
 def keeping_zeros(model: "Model") -> "Model":
     """A stored `model`, whose network may hold the config's sparse parameters as plain ones."""
     from nerv_jax.toolkits.paddle.builder.network import build_network
+    from nerv_jax.toolkits.paddle.layers.frames import PaddleParameters
 
-    with suppress(ConfigError):  # it must open even if it cannot be built today
+    notes = {id: own.get("paddle", {}) for id, own in model.params.metadata.items()}
+    sparse = {id for id, own in notes.items() if own.get("is_sparse")}
+    with suppress(ConfigError, KeyError):  # it opens without a config that can be built today
         config = model_config(config_of(model))
-        is_sparse = any(own.is_sparse for own in config.parameters.values())
-        if is_sparse and model.network == build_network(config, keep_zeros=False):
+        sparse |= {id for id, own in config.parameters.items() if own.is_sparse}
+        if sparse and model.network == build_network(config, keep_zeros=False):
             return replace(model, network=build_network(config))
+    holders = (x for x in model.network.layers.values() if isinstance(x, PaddleParameters))
+    plain = {id for x in holders for id, _, _, _, _, trains, *n in x.entries if trains and not n}
+    if filled := sorted(sparse & plain):
+        model.network.objection = (
+            f"Training this stored network would fill the zeros of the sparse {listing(filled)}. "
+            "Build it again with paddle_model(config, params); in a cell or a cost, set is_static."
+        )
     return model
 
 

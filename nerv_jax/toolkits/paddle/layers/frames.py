@@ -65,11 +65,12 @@ class PaddleParameters(Layer):
     """
 
     entries: Sequence[Any]
-    guess: str = field(default="", compare=False, metadata={"unsaved": True})
+    guess: str = field(default="", compare=False, metadata={"later": True})
 
-    def check_params(self, params: Params) -> None:
+    def check_params(self, params: Params, ids: Mapping[str, str]) -> None:
         if self.guess:
-            years.refuse_guess(self.guess, params, {id: shape for id, shape, *_ in self.entries})
+            shapes = {ids[id]: shape for id, shape, *_ in self.entries}
+            years.refuse_guess(self.guess, params, shapes)
 
     def input_ports(self) -> Sequence[Port]:
         return []
