@@ -5,6 +5,7 @@ better of one and two threads. All contenders take and give NumPy arrays. They t
 leaves its threads time to fall asleep before the next.
 """
 
+import ctypes
 import functools
 import logging
 import re
@@ -27,6 +28,9 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 import nerv_jax as nj
+from nerv_jax.native import calls, machine, target
+from nerv_jax.native.emit.code import POINTER, Code, Module
+from nerv_jax.native.terms import INT32, INT64
 
 ROUNDS, TURN_SECONDS, REST_SECONDS = 3, 0.2, 0.15
 THREADS = (1, 2)
@@ -208,16 +212,31 @@ def least_seconds(call: Callable[[], Any]) -> float:
     return min(durations(call))
 
 
+@functools.cache
+def reader() -> Callable[[int, int, int], None]:
+    """`(address, bytes, repeats)`, in machine code that does nothing but load vectors."""
+    host, code = target.host(), Code(Module(), "reader", [POINTER, INT64, INT64], is_exported=True)
+    start, size, repeats = code.parameters
+    lanes = 4 * host.lanes(INT32)
+    total = code.slot(code.constant(0, INT32, lanes))
+    with code.loop(0, repeats), code.loop(0, size - 4 * lanes, 4 * lanes) as offset:
+        total.set(total.get() + code.load(code.at(start, offset), INT32, lanes))
+    code.store(start, total.get())
+    address = machine.load(str(code.module), code.name, host).address
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(address)
+
+
 def reading_seconds(weights: int) -> float:
     """For that many float32, again and again, where each thread's cache may keep its own share."""
-    repeats = max(2, 50_000_000 // weights)
+    repeats = max(2, 200_000_000 // weights)
 
     def read(share: np.ndarray) -> None:
-        rows = np.broadcast_to(share, (repeats, len(share)))
-        np.vecdot(rows, rows)
+        reader()(share.ctypes.data, share.nbytes, repeats)
 
     def on(threads: int) -> float:
-        shares = np.array_split(np.ones(weights, np.float32), threads)
+        shares = [calls.for_weights(4 * weights // threads) for _ in range(threads)]
+        for share in shares:
+            share[:] = 1
         with ThreadPoolExecutor(threads) as pool:
             return least_seconds(lambda: list(pool.map(read, shares))) / repeats
 

@@ -77,7 +77,7 @@ class PackedStep:
 
     def packed(self, constants: Sequence[Any]) -> "PackedWeights":
         arrays, program = self.fixed_arguments(constants), self.kernel.program
-        packed = calls.aligned([self.kernel.packed_bytes], np.uint8)
+        packed = calls.for_weights(self.kernel.packed_bytes)
         given = [None, packed, *arrays, *[None] * len(program.results)]
         calls.Call(self.entry.address, given, calls.PACK).run(0)
         pairs = zip(program.arguments, arrays, strict=True)

@@ -14,14 +14,16 @@ are dense, and the kernel touches nothing outside them. `scratch` and `packed` h
 the kernel names. `packed` is written under PACK, and read in any case.
 """
 
+import contextlib
 import ctypes
 import functools
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nerv_jax.native.target import LINE
+from nerv_jax.native.target import HUGE_PAGE, LINE
 
 STEPS, FLAGS, START, POOL, SCRATCH, PACKED, ARRAYS = range(7)
 REVERSE, PACK = 1, 2
@@ -49,3 +51,14 @@ def aligned(shape: Sequence[int], dtype: Any) -> np.ndarray:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.zeros(size + LINE, np.uint8)
     return memory[-memory.ctypes.data % LINE :][:size].view(dtype).reshape(shape)
+
+
+def for_weights(size: int) -> np.ndarray:
+    """Bytes that are read again and again. In huge pages they fill a cache evenly."""
+    if size < HUGE_PAGE // 8 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return aligned([size], np.uint8)
+    pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a system without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    return memory[-memory.ctypes.data % HUGE_PAGE :][:size]

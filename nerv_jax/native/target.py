@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 LINE = 64  # bytes in a cache line
+HUGE_PAGE = 1 << 21
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _AT_HWCAP, _HWCAP_DOT = 16, 1 << 20
 _TRIPLES = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin"}

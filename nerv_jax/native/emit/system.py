@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from nerv_jax.native.emit.code import Code, Count, Value
-from nerv_jax.native.target import Target
+from nerv_jax.native.target import HUGE_PAGE, Target
 from nerv_jax.native.terms import INT32, INT64
 
-_LARGE_BYTES, _HUGE_PAGE, _MADV_HUGEPAGE = 1 << 16, 1 << 21, 14
+_LARGE_BYTES, _MADV_HUGEPAGE = 1 << 16, 14
 _FLUSH_DENORMALS = {"x86_64": 0x8040, "aarch64": 1 << 24}
 
 
@@ -48,7 +48,7 @@ def ask_for_huge_pages(code: Code, target: Target, ranges: Sequence[tuple[Value,
     ]
     if target.system != "linux" or not ranges:
         return
-    with code.when(code.compare(sum(size for _, size in ranges), "ge", _HUGE_PAGE)):
+    with code.when(code.compare(sum(size for _, size in ranges), "ge", HUGE_PAGE)):
         for start, size in ranges:
             with code.when(code.compare(size, "ge", _LARGE_BYTES)):
                 # Whole pages, so that neighbouring results join into ranges that hold a huge one.
