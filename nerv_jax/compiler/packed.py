@@ -21,7 +21,7 @@ from nerv_jax.native.target import Target
 from nerv_jax.native.terms import Home
 
 _USUAL_STEPS = 256  # a kernel is planned for so many, and takes any number
-_BUFFER_BYTES = 1 << 20
+_MOST_STEPS, _BUFFER_BYTES = 1024, 1 << 20  # of one call
 
 
 class PackedStep:
@@ -100,8 +100,10 @@ class PackedWeights:
     ) -> None:
         self.step, self.packed, self.arguments = step, packed, arguments
         helpers = step.kernel.division.threads - 1
-        cycles = sharing.reading_cycles(step.kernel), sharing.step_cycles(step.kernel)
-        self.pace = pool.Pace(helpers, *cycles) if helpers else None
+        self.pace = None
+        if helpers:
+            least = sharing.least_shared_steps(step.kernel, pool.WAKING_CYCLES)
+            self.pace = pool.Pace(helpers, least)
 
     @property
     def bytes(self) -> int:
@@ -114,7 +116,7 @@ class Runner:
     The `states` move on in place. At most `capacity` steps fit.
     """
 
-    def __init__(self, weights: PackedWeights, most_steps: int = _USUAL_STEPS) -> None:
+    def __init__(self, weights: PackedWeights, most_steps: int = _MOST_STEPS) -> None:
         step, kernel = weights.step.step, weights.step.kernel
         size = sum(value.bytes for value in (*step.frames, *step.outputs))
         wanted = max(_BUFFER_BYTES // max(1, size), kernel.division.block_steps)

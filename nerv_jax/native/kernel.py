@@ -17,8 +17,10 @@ class Division(NamedTuple):
 
     The rows go in groups of `group_rows`. Either several `teams` of one thread each take groups
     of their own from start to end, or the `members` of one team share each phase of each group.
+    Or threads relay the blocks: each does some of the program's parts, a block behind the last.
 
     Attributes:
+        relay: where in the parts each thread but the first takes over.
         shares_steps: whether the members also share the phases of a single step.
         block_steps: the most steps in one block.
     """
@@ -28,10 +30,11 @@ class Division(NamedTuple):
     shares_steps: bool = False
     group_rows: int = 1
     block_steps: int = 1
+    relay: tuple[int, ...] = ()
 
     @property
     def threads(self) -> int:
-        return self.teams * self.members
+        return self.teams * self.members + len(self.relay)
 
 
 class Layout(NamedTuple):
@@ -145,7 +148,8 @@ class Kernel:
         return set(self.program.arguments).difference(arrays_read(*nests(items), *direct))
 
     def summary(self) -> str:
-        threads, sharing = self.division.threads, "rows" if self.division.teams > 1 else "columns"
+        division, threads = self.division, self.division.threads
+        sharing = "layers" if division.relay else "rows" if division.teams > 1 else "columns"
         shared = f"{threads} threads that share the {sharing}" if threads > 1 else "one thread"
         return f"with vectors of {self.target.vector_bytes} bytes on {shared}"
 

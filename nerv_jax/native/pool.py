@@ -22,7 +22,7 @@ MOST_THREADS = 64
 _SLOT_WORDS, _STATE, _TASK, _DATA, _READER, _WRITER = 16, 0, 1, 2, 3, 4
 _ASLEEP, _LOOKING, _TAKEN, _READY = range(4)
 _LOOKS = 400  # with a turn for other threads between them: about 0.1 ms
-_WAKING_CYCLES = 60_000  # of a call that gains from helpers
+WAKING_CYCLES = 60_000  # of a call that gains from helpers
 _QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 _GROUPS = Path("/sys/fs/cgroup")
 
@@ -43,9 +43,8 @@ class Pace:
     _MOST_CREDIT, _SHORTEST_REST, _LONGEST_REST = 0.02, 0.05, 3.0  # seconds
     _CALLS_BETWEEN_TIMINGS = 256
 
-    def __init__(self, helpers: int, least_cycles: float, step_cycles: float) -> None:
-        self._helpers = helpers
-        self._least_steps = 0 if least_cycles >= _WAKING_CYCLES else _WAKING_CYCLES / step_cycles
+    def __init__(self, helpers: int, least_steps: float) -> None:
+        self._helpers, self._least_steps = helpers, least_steps
         self._alone: dict[int, tuple[int, float]] = {}  # by size: the calls, and seconds a step
         self._credit, self._rest, self._rests_until = 0.0, self._SHORTEST_REST, 0.0
 

@@ -14,6 +14,7 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.native import pool
+from tests.native.harness import between_guards
 from tests.serve.networks import on_road
 from tests.support import L, assert_close, chain, normal
 
@@ -39,6 +40,33 @@ def test_threads_change_no_result_also_beside_each_other(model):
     with ThreadPoolExecutor(6) as callers:
         found = list(callers.map(in_frames, [helped.copy() for _ in range(12)]))
     assert_close(found, [expected] * 12, 0)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_relay_a_long_piece_through_small_layers(threads):
+    network = chain(
+        L.Splice(8, [-1, 1]), L.LSTM(16, 90), L.GRU(90, 100), L.LSTM(100, 90), L.Affine(90, 5)
+    )
+    model, x = nj.Model(network, network.init(jax.random.key(0))), normal(0, 333, 8)
+    stream = on_road(model, "native", threads=threads)
+    assert f"on {threads} threads that share the layers" in stream.describe()
+    first, *others = (np.concatenate([stream(x), stream.flush()]) for _ in range(6))
+    assert_close(first, model.predict([x])[0])
+    assert_close(others, [first] * 5, 0)
+    weights = stream._programs.weights
+    fixed = weights.step.fixed_arguments(
+        [model.params[id] for id, _ in stream._programs._recipe.kinds]
+    )
+    states = [np.zeros(value.shape, value.dtype) for value in weights.step.step.states]
+    own = dict(zip(weights.step.step.states, states, strict=True))
+    frames = x[:77, None], np.ones((77, 1), np.int32), np.zeros((77, 1), np.int32)
+    own |= zip(weights.step.step.frames, frames, strict=True)
+    given = [
+        own.get(part.value, array) for part, array in zip(weights.step.sources, fixed, strict=True)
+    ]
+    assert_close(
+        between_guards(weights.step.kernel, given, 77, False)[len(states)][1:, 0], first[:76]
+    )
 
 
 def test_idle_helpers_go_to_sleep_and_wake_again(model):
@@ -80,7 +108,7 @@ def test_helpers_are_left_out_while_they_slow_the_calls(monkeypatch, with_helper
         now[0] += 1e-3 * (with_helpers if start else 1)
 
     monkeypatch.setattr(pool, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    pace = pool.Pace(1, 1e6, 1e6)
+    pace = pool.Pace(1, 0)
     for _ in range(10_000):
         pace.run(SimpleNamespace(run=run), 1)
     assert now[0] < 10 * most

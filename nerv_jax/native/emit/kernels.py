@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,7 @@ class _Place(NamedTuple):
     first_step: Count = 0
     steps: Count = 1
     step: Count | None = 0  # within the block; None for work on the whole block
+    slot: Count = 0  # which of a relay's copies of a block's arrays
 
 
 class _Generator:
@@ -139,21 +141,42 @@ class _Generator:
                     emit_packing(code, packing, weight, target, part, parts)
 
     def _group(self, place: _Place) -> None:
-        code, program = self._code, self._program
+        code, program, division = self._code, self._program, self._division
+        blocks = (self._length + (division.block_steps - 1)) // division.block_steps
+        if division.relay:
+            self._relay(place, blocks)
+            return
         self._stage(program.start, place, True)
         if program.blocked:
-            blocks = (self._length + (self._division.block_steps - 1)) // self._division.block_steps
             with code.loop(0, blocks) as number:
-                first, end = (self._length * (number + n) // blocks for n in (0, 1))
-                block = place._replace(first_step=first, steps=end - first, step=None)
-                for index, part in enumerate(program.parts):
-                    if index % 2:
-                        self._steps(part, block)
-                    else:
-                        self._stage(part, block, True)
+                self._block(place, number, blocks, range(len(program.parts)))
         else:
             self._steps(program.looped, place._replace(steps=self._length, step=None))
         self._stage(program.finish, place, True)
+
+    def _relay(self, place: _Place, blocks: Value) -> None:
+        code, program, threads = self._code, self._program, self._division.threads
+        edges = itertools.pairwise((0, *self._division.relay, len(program.parts)))
+        with self._team.phase() as part, code.when(code.compare(part, "eq", 0)):
+            self._stage(program.start, place, False)
+        with code.loop(0, blocks + (threads - 1)) as turn, self._team.phase() as part:
+            for behind, own in enumerate(edges):
+                number = code.value(turn) - behind
+                with code.when(
+                    code.compare(part, "eq", behind) & (number >= 0) & (number < blocks)
+                ):
+                    self._block(place._replace(slot=number % threads), number, blocks, range(*own))
+        with self._team.phase() as part, code.when(code.compare(part, "eq", 0)):
+            self._stage(program.finish, place, False)
+
+    def _block(self, place: _Place, number: Count, blocks: Count, parts: range) -> None:
+        first, end = (self._length * (number + n) // blocks for n in (0, 1))
+        block = place._replace(first_step=first, steps=end - first, step=None)
+        for index in parts:
+            if index % 2:
+                self._steps(self._program.parts[index], block)
+            else:
+                self._stage(self._program.parts[index], block, True)
 
     def _steps(self, loop: Sequence[Item], block: _Place) -> None:
         code, division = self._code, self._division
@@ -305,7 +328,8 @@ class _Generator:
         if array in kernel.offsets:
             teams = self._division.threads * kernel.room_bytes + place.team * kernel.team_bytes
             start = code.at(code.at(self._scratch, teams), kernel.offsets[array])
-            return code.at(start, step * size) if layout.lasts_block else start
+            steps = place.slot * self._division.block_steps + step
+            return code.at(start, steps * size) if layout.lasts_block else start
         if array.home in (Home.FRAME, Home.OUTPUT):
             frame = self._mirrored(place.first_step, self._length - place.steps) + step
             return code.at(self._starts[array], frame * size)

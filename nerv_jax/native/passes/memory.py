@@ -72,11 +72,13 @@ def allocate(kernel: Kernel) -> Kernel:
             columns = tile.columns + (tile.packs > 1) * words_a_row(height.size)
             room = max(room, whole(product.right.dtype.itemsize * columns * tile.depth, LINE))
 
+    steps = division.block_steps * (1 + len(division.relay))  # a block for each thread of a relay
+    is_shared = division.threads > division.teams
     tiled, end = set(arrays_used(*products(kernel.program.items))), 0
     for array, layout in kernel.layouts.items():
-        count = layout.size * (division.block_steps if layout.lasts_block else 1) + overrun[array]
+        count = layout.size * (steps if layout.lasts_block else 1) + overrun[array]
         size = count * array.dtype.itemsize
-        if size > _STACK_BYTES or layout.lasts_block or array in tiled or division.members > 1:
+        if size > _STACK_BYTES or layout.lasts_block or array in tiled or is_shared:
             offsets[array] = end
             end += whole(size, LINE)
     team = whole(end + LINE, 2 * LINE)  # a tile's last vector may pass the last array

@@ -1,6 +1,7 @@
 """Divides a kernel's work among threads, and its rows and steps into parts that fit the caches."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,6 +26,8 @@ _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns ra
 _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
 _SCALAR_BLOCK_STEPS = 512
+# With more weights than one core's cache holds, even a single frame gains from shared columns.
+_RELAY_BYTES, _RELAY_ROWS, _MOST_RELAYED = 1 << 20, 24, 4
 _GROUP_BYTES, _MOST_BLOCK_BYTES = 32 << 10, 16 << 20
 
 
@@ -48,17 +51,48 @@ def share_among_threads(kernel: Kernel) -> Kernel:
     rows = _group_rows(kernel, teams, members, is_private)
     steps = _block_steps(kernel, rows, is_private)
     division = Division(min(teams, over(program.rows, rows)), members, shares_steps, rows, steps)
+    relay, time = _relay(kernel) if kernel.keeps_weights else ((), math.inf)
+    if (
+        relay
+        and shared_bytes <= _RELAY_BYTES
+        and time < _time(kernel, teams, members, shares_steps)
+    ):
+        steps = max(1, _RELAY_ROWS // program.rows)
+        division = Division(group_rows=program.rows, block_steps=steps, relay=relay)
     return dataclasses.replace(kernel, division=division)
+
+
+def least_shared_steps(kernel: Kernel, cycles: int) -> float:
+    """Of a call that gives its threads at least so many cycles to share."""
+    if kernel.division.relay:
+        return max(3 * kernel.division.block_steps, cycles / step_cycles(kernel))
+    # Even a call of one step must pass over the weights.
+    reading = costs.cycles(products(kernel.program.work), kernel.target, 0, 0, 1)
+    return 0 if reading >= cycles else cycles / step_cycles(kernel)
+
+
+def _relay(kernel: Kernel) -> tuple[tuple[int, ...], float]:
+    """The best places at which threads take over, and the cycles of a step then."""
+    program = kernel.program
+    cycles = [
+        costs.cycles(part, kernel.target, program.rows, steps, 1) / steps
+        for part, steps in zip(program.parts, itertools.cycle((_RELAY_ROWS, 1)), strict=False)
+    ]
+
+    def time(cuts: tuple[int, ...]) -> float:
+        edges = itertools.pairwise((0, *cuts, len(cycles)))
+        return max(sum(cycles[start:stop]) for start, stop in edges) * (1 + 0.1 * len(cuts))
+
+    counts = range(min(_most_threads(kernel), _MOST_RELAYED if len(cycles) < 16 else 2))
+    best = min(
+        (c for n in counts for c in itertools.combinations(range(1, len(cycles)), n)), key=time
+    )
+    return best, time(best)
 
 
 def step_cycles(kernel: Kernel) -> float:
     """For one thread to do all rows."""
     return _time(kernel, 1, 1, False)
-
-
-def reading_cycles(kernel: Kernel) -> float:
-    """For one thread to pass over the weights, which even a call of one step must."""
-    return costs.cycles(products(kernel.program.work), kernel.target, 0, 0, 1)
 
 
 def _most_threads(kernel: Kernel) -> int:
