@@ -23,7 +23,7 @@ from nerv_jax.native.terms import FLOAT32, Array, Axis, Home
 _WAKING_CYCLES = 150_000  # of work that make it worth waking a thread
 _MEETING_CYCLES = 500  # for threads to wait for each other, and fetch each other's results
 _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns rather than the rows
-_MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 32, 256
+_ENOUGH_ROWS, _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 16, 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
 _SCALAR_BLOCK_STEPS = 512
 # With more weights than one core's cache holds, even a single frame gains from shared columns.
@@ -47,7 +47,9 @@ def share_among_threads(kernel: Kernel) -> Kernel:
     totals = (a for a in program.results if a.home == Home.TOTAL and a not in program.row_axes)
     shared_bytes = max(costs.matrix_bytes(program.work), sum(map(_bytes, totals)))
     is_private = shared_bytes <= _PRIVATE_WEIGHT_BYTES
-    teams, members, shares_steps = _threads(kernel, is_private)
+    # With enough rows each, a stream's threads do better to read all the weights than to meet.
+    is_tall = kernel.keeps_weights and program.rows >= _ENOUGH_ROWS * kernel.target.threads
+    teams, members, shares_steps = _threads(kernel, is_private or is_tall)
     rows = _group_rows(kernel, teams, members, is_private)
     steps = _block_steps(kernel, rows, is_private)
     division = Division(min(teams, over(program.rows, rows)), members, shares_steps, rows, steps)
