@@ -5,17 +5,16 @@ The SVG is written as text, so that its bytes depend on no plotting library's ve
 
 from html import escape
 from pathlib import Path
-from statistics import geometric_mean
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE, FILE = DOCS / "performance.md", DOCS / "speed.svg"
 # A section of the page, and its title in the picture.
 PANELS = {
     "A training step": "A training step, beside PyTorch",
-    "New cells": "Small cells of your own with gradients, beside lax.scan (mean over shapes)",
-    "Serving": "Serving one sequence, beside ONNX Runtime",
+    "New cells": "Steps of your own with gradients, beside lax.scan",
+    "Serving": "A stream's call, beside the better of ONNX Runtime and OpenVINO",
 }
-CAPTION = "Times as fast as the peer, on two CPU cores in float32. The line marks a tie."
+CAPTION = "Times as fast as the peer, on two CPU cores, at equal precision. The line marks a tie."
 WIDTH, ROW, MARGIN, BARS_START, LONGEST_BAR = 720, 20, 16, 290, 370
 # With a ground of its own it is legible even where the page's theme is not the system's.
 STYLE = """
@@ -29,7 +28,7 @@ text { font-family: sans-serif; font-size: 13px; fill: #1f2328 }
 
 
 def ratios(page: str, section: str) -> dict[str, float]:
-    """The "Ratio" of each row of a section's first table, or without one the mean of the row."""
+    """The "Ratio" of each row of a section's first table."""
     text = page.split(f"## {section}\n")[1]
     table = text[text.index("\n|") :].strip().split("\n\n")[0].replace("`", "")
     head, _, *rows = ([cell.strip() for cell in r.split("|")[1:-1]] for r in table.splitlines())
@@ -37,8 +36,7 @@ def ratios(page: str, section: str) -> dict[str, float]:
     for row in rows:
         cells = dict(zip(head, row, strict=True))
         label = f"{row[0]}: {cells['Layers']}" if "Layers" in cells else row[0]
-        figures = [cells["Ratio"]] if "Ratio" in cells else row[1:]
-        found[label] = geometric_mean(map(float, figures))
+        found[label] = float(cells["Ratio"])
     return found
 
 

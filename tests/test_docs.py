@@ -59,7 +59,7 @@ def test_the_picture_shows_the_present_figures():
 def test_the_picture_takes_the_ratios_of_a_section():
     page = (
         "## One\n\n| Job | Layers | ms | Ratio |\n|---|---|---|---|\n| `a` | GRU 8 | 9 | 0.5 |\n\n"
-        "## Two\n\nText.\n\n| Cell | small | large |\n|---|---|---|\n| b | 2 | 8 |\n"
+        "## Two\n\nText.\n\n| Step | Forward | Ratio |\n|---|---|---|\n| b | 2 | 8 |\n"
     )
     assert picture.ratios(page, "One") == {"a: GRU 8": 0.5}
-    assert picture.ratios(page, "Two") == {"b": pytest.approx(4)}
+    assert picture.ratios(page, "Two") == {"b": 8}

@@ -6,11 +6,10 @@ The contenders of a row take turns in one process; a time is the median of their
 import argparse
 import importlib
 import os
-import sys
+
+from benchmarks.peer import prepare_pytorch
 
 SECTIONS = {"accelerate": "libraries", "torch": "torch_cells"}
-# These spare PyTorch page faults. The C library reads them when a process starts.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def main() -> None:
@@ -18,8 +17,7 @@ def main() -> None:
     parser.add_argument("--only", choices=SECTIONS)
     parser.add_argument("--turns", type=int, default=7)
     options = parser.parse_args()
-    if not ALLOCATOR.keys() <= os.environ.keys():
-        os.execve(sys.executable, sys.orig_argv, ALLOCATOR | dict(os.environ))
+    prepare_pytorch()
     os.environ |= {"JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
     for name in [options.only] if options.only else SECTIONS:
         print(f"\n## {name}\n")
