@@ -26,7 +26,11 @@ def test_the_offsets_are_those_of_the_header(tmp_path):
         "XLA_FFI_API_MAJOR": xla.API_VERSION[0],
         f"XLA_FFI_API_MINOR >= {xla.API_VERSION[1]}": 1,
     }
-    lines = ['#include "xla/ffi/api/c_api.h"']
+    lines = [
+        '#include "xla/ffi/api/c_api.h"',
+        # Versions of jaxlib name this structure differently.
+        "using XLA_FFI_Extension_Base = decltype(XLA_FFI_Metadata_Extension::extension_base);",
+    ]
     lines += [f'static_assert(({fact}) == {value}, "{fact}");' for fact, value in facts.items()]
     (source := tmp_path / "offsets.cc").write_text("\n".join(lines))
     command = ["cc", "-fsyntax-only", "-I", jax.ffi.include_dir(), source]

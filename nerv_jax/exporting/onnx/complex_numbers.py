@@ -69,7 +69,11 @@ def _size(z: Array) -> Array:
     """Without a square that could overflow or vanish."""
     low, high = (alike(name, abs(z.real), abs(z.imag)) for name in ("Min", "Max"))
     size = high * lax.sqrt(1 + lax.square(low / high))
-    return jnp.where(jnp.isnan(size), low + high, size)
+    with jax.ensure_compile_time_eval():  # NaN in older versions of JAX, infinite in newer ones
+        of_infinity_and_nan = float(jnp.abs(np.complex64(complex(np.inf, np.nan))))
+    is_infinite = (abs(z.real) == np.inf) | (abs(z.imag) == np.inf)
+    edge = jnp.where(is_infinite & jnp.isnan(low + high), of_infinity_and_nan, low + high)
+    return jnp.where(jnp.isnan(size), edge, size)
 
 
 def _quotient(z: Array, w: Array) -> Array:
