@@ -88,7 +88,7 @@ def identify(path: PathLike) -> tuple[Path, str]:
             return found, name
         if found.is_dir() and (inner := weights_file(found)):
             return identify(inner)
-        head = _head(found)
+        head = head_of(found)
     if found.is_file() and not head:
         raise FormatError(f"{found} is empty. Copy or write it again.")
     for signs, what in _LOOKALIKES.items():
@@ -187,7 +187,8 @@ def _own_files(folder: Path) -> Collection[Path] | None:
     return own_files(folder) if own_files else None
 
 
-def _head(path: Path) -> bytes:
+def head_of(path: Path) -> bytes:
+    """What `recognise` is given."""
     if path.is_dir():
         return b""
     if not path.is_file():
@@ -197,7 +198,7 @@ def _head(path: Path) -> bytes:
 
 
 def _recognised(path: Path) -> str | None:
-    head = _head(path)
+    head = head_of(path)
     return next((name for name in FORMATS if named(name).recognise(path, head)), None)
 
 
