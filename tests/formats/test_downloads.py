@@ -71,13 +71,6 @@ def test_a_folder_means_its_usual_or_its_only_file(tmp_path):
         nj.save_params(tmp_path, ARRAYS, overwrite=True)
 
 
-def test_an_onnx_file_is_named(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(b"\x08\x08\x12\x07pytorch\x1a\x032.1:\x00")
-    for path in (tmp_path / "model.onnx", tmp_path):
-        with pytest.raises(errors.FormatError, match="is an ONNX model"):
-            nj.load_model(path)
-
-
 def test_a_managers_steps_may_have_any_prefix(tmp_path):
     options = ocp.CheckpointManagerOptions(step_prefix="lstm2-v1.5")
     with ocp.CheckpointManager(tmp_path, options=options) as manager:

@@ -174,7 +174,7 @@ def test_convert_selects_renames_transposes_and_casts(cli, saved, tmp_path):
         ("--rename c=d", "matches 'c'"),
         ("--rename **=a*", "one * on each side"),
         ("--rename b", "OLD=NEW"),
-        ("--to onnx", "Unknown format"),
+        ("--to hdf4", "Unknown format"),
     ],
 )
 def test_convert_refuses_bad_options(cli, saved, tmp_path, options, message):
