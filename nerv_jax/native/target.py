@@ -24,6 +24,9 @@ class Target:
 
     Attributes:
         byte_products: the instructions that multiply int8. "vnni" takes one factor unsigned.
+        block_bytes: about the most that the arrays of a block of steps may take.
+        has_narrow_panels: whether weights are packed in panels one cache line wide, of which a
+            tile reads several. One packed copy then serves vectors of every width.
     """
 
     architecture: str
@@ -36,6 +39,8 @@ class Target:
     has_bfloat16_products: bool = False
     byte_products: str = ""
     page_bytes: int = 4096
+    block_bytes: int = 16 << 20
+    has_narrow_panels: bool = False
 
     @property
     def triple(self) -> str:
