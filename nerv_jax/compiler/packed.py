@@ -25,7 +25,7 @@ _MOST_STEPS, _BUFFER_BYTES = 1024, 1 << 20  # of one call
 
 
 class PackedStep:
-    """The kernel, whatever the weights' values.
+    """The kernel, whatever the weights' values. Its `program` is as it was before the passes.
 
     Args:
         learnt: the constants whose products may have the `precision`.
@@ -54,8 +54,8 @@ class PackedStep:
         inside = needed(step.operations, step.results, known)
         fixed = [v for v in free_values(inside, step.results) if v not in step.varying]
         self.step = Step(inside, fixed, step.states, step.frames, step.next_states, step.outputs)
-        program, self.sources = translated(self.step, _USUAL_STEPS)
-        self.kernel = planned(program, target, keeps_weights=True)
+        self.program, self.sources = translated(self.step, _USUAL_STEPS)
+        self.kernel = planned(self.program, target, keeps_weights=True)
         self._fixed = [part for part in self.sources if part.value not in step.varying]
         self._made = [part for part in self._fixed if part.value in step.makers]
         self._derive = jax.jit(self._derived)

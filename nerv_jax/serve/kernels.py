@@ -50,14 +50,7 @@ def kernel_for(
     """The kernel, whose constants are the recipe's parameters in order; or why there is none."""
     if recipe.obstacle:
         return recipe.obstacle
-    ids, kinds = [id for id, _ in recipe.kinds], [kind for _, kind in recipe.kinds]
-    closed = jax.make_jaxpr(lambda own, *rest: function(dict(zip(ids, own, strict=True)), *rest))(
-        kinds, list(states), list(frames)
-    )
-    values, builder = list(map(Value, closed.in_avals)), Builder()
-    results = builder.inline(closed.jaxpr, values, closed.consts)
-    step = Step(builder.operations, *cut(values, len(ids), len(states)), *cut(results, len(states)))
-    learnt = [value for id, value in zip(ids, values, strict=False) if id not in recipe.exact]
+    step, learnt = step_of(function, recipe, states, frames)
     try:
         target = usable_target()
         threads = recipe.threads or min(pool.usable_cores(target.threads), _MOST_DEFAULT_THREADS)
@@ -65,3 +58,17 @@ def kernel_for(
         return PackedStep(step, target, recipe.precision, learnt)
     except Unsupported as reason:
         return str(reason)
+
+
+def step_of(
+    function: StepFunction, recipe: Recipe, states: Sequence[Any], frames: Sequence[Any]
+) -> tuple[Step, list[Value]]:
+    """The traced step, and those of its constants whose products may have fewer bits."""
+    ids, kinds = [id for id, _ in recipe.kinds], [kind for _, kind in recipe.kinds]
+    closed = jax.make_jaxpr(lambda own, *rest: function(dict(zip(ids, own, strict=True)), *rest))(
+        kinds, list(states), list(frames)
+    )
+    values, builder = list(map(Value, closed.in_avals)), Builder()
+    results = builder.inline(closed.jaxpr, values, closed.consts)
+    step = Step(builder.operations, *cut(values, len(ids), len(states)), *cut(results, len(states)))
+    return step, [value for id, value in zip(ids, values, strict=False) if id not in recipe.exact]

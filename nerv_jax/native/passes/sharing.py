@@ -28,7 +28,7 @@ _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
 _SCALAR_BLOCK_STEPS = 512
 # With more weights than one core's cache holds, even a single frame gains from shared columns.
 _RELAY_BYTES, _RELAY_ROWS, _MOST_RELAYED = 1 << 20, 24, 4
-_GROUP_BYTES, _MOST_BLOCK_BYTES = 32 << 10, 16 << 20
+_GROUP_BYTES = 32 << 10
 
 
 class Phase(NamedTuple):
@@ -216,7 +216,7 @@ def _block_steps(kernel: Kernel, rows: int, is_private: bool) -> int:
         if array.is_own
     )
     wanted = min((wanted // height(p) for p in products(blocked)), default=_SCALAR_BLOCK_STEPS)
-    return max(1, min(wanted, most, _MOST_BLOCK_BYTES // max(1, step_bytes)))
+    return max(1, min(wanted, most, kernel.target.block_bytes // max(1, step_bytes)))
 
 
 def _bytes(array: Array) -> int:

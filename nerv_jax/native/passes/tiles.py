@@ -114,6 +114,8 @@ def _packed(kernel: Kernel, product: Product, tiling: Tiling) -> Tiling:
     """With the right factor's strides as they are in its packed copy."""
     *outer, depth = *tiling.heads, *tiling.depths
     flat, width, columns = kernel.flat(product.right), product.width, tiling.tile.columns
+    if kernel.target.has_narrow_panels:
+        columns = LINE // product.assign.value.dtype.itemsize
     is_head = [number < len(tiling.heads) for number in range(len(outer))]
     sizes = [
         kernel.program.rows if run.is_row and head else run.size
@@ -134,13 +136,15 @@ def _packed(kernel: Kernel, product: Product, tiling: Tiling) -> Tiling:
     return tiling._replace(
         heads=tuple(runs[: len(tiling.heads)]),
         depths=(*runs[len(tiling.heads) :], depth._replace(right=columns)),
-        panel_stride=depth.size * columns,
+        panel_stride=depth.size * tiling.tile.columns,
         packing=packing,
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _best_shape(height: int, all_vectors: int, registers: int) -> tuple[int, int]:
+def _best_shape(height: int, all_vectors: int, registers: int, unit: int) -> tuple[int, int]:
+    """The rows, and the vectors, which are a multiple of `unit`."""
+
     def time(rows: int, vectors: int) -> float:
         """For one k: two multiply-adds or loads a cycle, and each sum waits four for its last."""
         if not rows or not vectors:
@@ -159,7 +163,7 @@ def _best_shape(height: int, all_vectors: int, registers: int) -> tuple[int, int
     shapes = [
         (rows, vectors)
         for rows in range(1, min(height, 12) + 1)
-        for vectors in range(1, min(all_vectors, 8) + 1)
+        for vectors in range(unit, min(whole(all_vectors, unit), 8) + 1, unit)
         if rows * vectors <= registers * 3 // 4  # the others hold the factors
     ]
     return min(shapes, key=total)
@@ -169,7 +173,8 @@ def _best_tile(
     target: Target, itemsize: int, height: int, width: int, depth: int, left_bytes: int
 ) -> Tile:
     lanes = target.vector_bytes // itemsize
-    rows, vectors = _best_shape(height, over(width, lanes), target.registers)
+    unit = LINE // target.vector_bytes if target.has_narrow_panels else 1
+    rows, vectors = _best_shape(height, over(width, lanes), target.registers, unit)
     panel_bytes = _WIDE_PANEL_BYTES if target.vector_bytes >= 64 else _PANEL_BYTES
     deepest = max(1, panel_bytes // (vectors * target.vector_bytes + left_bytes))
     return Tile(
