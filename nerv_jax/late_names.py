@@ -60,6 +60,7 @@ FORMATS = {
     "shards": ("formats.shards:FORMAT",),
     "orbax": ("formats.orbax:FORMAT", ".orbax"),
     "run": ("formats.run_folder:FORMAT",),
+    "onnx": ("formats.onnx.checkpoint:FORMAT",),
     "nerv": ("toolkits.nerv.chunk_files:FORMAT", ".nerv"),
     "marian": ("toolkits.translation.marian:FORMAT", ".bin"),
     "kaldi": ("toolkits.speech.kaldi:FORMAT", ".nnet", ".kaldi"),
@@ -69,7 +70,7 @@ FORMATS = {
     "paddle-tar": ("toolkits.paddle.formats.archive:FORMAT_TAR", ".tar", ".tar.gz", ".tgz"),
     "paddle-merged": ("toolkits.paddle.formats.merged:FORMAT_MERGED", ".paddle"),
 }
-WRITABLE = [name for name in FORMATS if name not in ("torch", "keras", "shards", "run")]
+WRITABLE = [name for name in FORMATS if name not in ("torch", "keras", "shards", "run", "onnx")]
 
 # Models that are stored as bare arrays; see `Family` in `formats/models.py`.
 FAMILIES = [
