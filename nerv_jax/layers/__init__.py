@@ -15,6 +15,7 @@ from nerv_jax.layers.activations import (
 from nerv_jax.layers.attention import Attention
 from nerv_jax.layers.base import Context, Layer, Param, Port, SequenceLayer, Whole
 from nerv_jax.layers.combiners import Concat, Product, Split, Sum
+from nerv_jax.layers.convolution import Conv1d
 from nerv_jax.layers.dropout import Dropout
 from nerv_jax.layers.functions import Lambda, Recurrent
 from nerv_jax.layers.linear import Affine, Bias, Embedding, LayerNorm, RMSNorm, Scale
@@ -24,6 +25,7 @@ from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Cell, LinearRecurrence
 from nerv_jax.layers.registry import register
 from nerv_jax.layers.sequence_losses import CRF, CTC, Viterbi
+from nerv_jax.layers.spectra import ISTFT, STFT, MelBank
 from nerv_jax.layers.splice import Splice
 from nerv_jax.layers.xlstm import MLSTM, SLSTM
 
@@ -32,11 +34,13 @@ __all__ = [
     "CTC",
     "GELU",
     "GRU",
+    "ISTFT",
     "LSTM",
     "MLSTM",
     "RGLRU",
     "RNN",
     "SLSTM",
+    "STFT",
     "Affine",
     "Attention",
     "Bias",
@@ -46,6 +50,7 @@ __all__ = [
     "ClipErrors",
     "Concat",
     "Context",
+    "Conv1d",
     "Dropout",
     "Embedding",
     "Identity",
@@ -55,6 +60,7 @@ __all__ = [
     "LinearRecurrence",
     "LogSoftmax",
     "Loss",
+    "MelBank",
     "MinGRU",
     "Param",
     "Penalty",
