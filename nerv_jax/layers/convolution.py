@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from nerv_jax.errors import UsageError, check_count, check_kind
 from nerv_jax.layers.base import Context, Outputs, Param, Params, Port
@@ -21,13 +21,13 @@ from nerv_jax.ops.taps import over_taps
 
 @dataclass(frozen=True)
 class TapLayer(WindowLayer):
-    """A function of the frames at rising `offsets`, with zeros outside a sequence.
+    """A function of the frames at evenly rising `offsets`, with zeros outside a sequence.
 
     Unless it looks ahead it carries the last frames from chunk to chunk, as a cell does its state.
     """
 
-    def of_taps(self, params: Params, taps: Sequence[Array]) -> Outputs:
-        """The outputs, from the frames `[..., dim]` at each offset."""
+    def of_taps(self, params: Params, taps: Array) -> Outputs:
+        """The outputs, from the frames `[time, batch, offsets, dim]`."""
         raise NotImplementedError
 
     @property
@@ -38,27 +38,28 @@ class TapLayer(WindowLayer):
         return None if self.reads_future or not self.offsets[0] else self._no_history(batch)
 
     def join(self, params: Params, frames: Array, beyond: Array) -> Any:
-        return self.of_taps(params, jnp.unstack(zero_padding(beyond == 0, frames), axis=2))
+        return self.of_taps(params, zero_padding(beyond == 0, frames))
 
     def scan(
         self, params: Params, inputs: Sequence[Any], state: Any, context: Context
     ) -> tuple[Outputs, Any]:
         (x,), borders = inputs, context.frames
         if tuple(self.offsets) == (0,):
-            return self.of_taps(params, [x]), None
+            return self.of_taps(params, x[:, :, None]), None
         function, zeros = functools.partial(self.of_taps, params), self._no_history(x.shape[1])
         if self.reads_future and context.tuning.reference:
             return super().scan(params, inputs, state, context)
         if self.reads_future:
             return over_taps(function, x, zeros, borders, self.offsets)[0], None
 
-        def step(history: Array, frame: Array) -> tuple[Array, list[Array]]:
+        def step(history: Array, frame: Array) -> tuple[Array, Array]:
             line = jnp.concatenate([history, frame[:, None]], axis=1)
-            return line[:, 1:], [line[:, offset - 1] for offset in self.offsets]
+            apart = self.offsets[1] - self.offsets[0]
+            return line[:, 1:], lax.slice_in_dim(line, 0, None, apart, axis=1)
 
         if x.shape[0] == 1:  # as inside a cycle
             history, taps = step(select(borders.start[0], zeros, state), x[0])
-            return function([tap[None] for tap in taps]), select(borders.valid[0], history, state)
+            return function(taps[None]), select(borders.valid[0], history, state)
         if context.tuning.reference:
             state, taps = recur(step, zeros, state, x, borders, context.tuning)
             return function(taps), state
@@ -119,16 +120,15 @@ class Conv1d(TapLayer):
         weight = Param((self.size, stripe, self.dim_out), uniform((self.size * stripe) ** -0.5))
         return {"weight": weight} | ({"bias": Param((self.dim_out,))} if self.bias else {})
 
-    def of_taps(self, params: Params, taps: Sequence[Array]) -> Array:
-        first, *rest = map(self._product, taps, jnp.unstack(params["weight"]))
-        total = sum(rest, first)
-        return total + row(params["bias"], total) if self.bias else total
-
-    def _product(self, x: Array, weight: Array) -> Array:
+    def of_taps(self, params: Params, taps: Array) -> Array:
+        weight, lead = params["weight"], taps.shape[:2]
         if self.groups == 1:
-            return x @ weight
-        if self.groups == self.dim_in == self.dim_out:
-            return x * row(weight[0], x)
-        lead, stripe = x.shape[:-1], len(weight)
-        x, weight = x.reshape(*lead, self.groups, stripe), weight.reshape(stripe, self.groups, -1)
-        return jnp.einsum("...gi,igo->...go", x, weight).reshape(*lead, self.dim_out)
+            y = taps.reshape(*lead, self.size * self.dim_in) @ weight.reshape(-1, self.dim_out)
+        elif self.groups == self.dim_in == self.dim_out:
+            y = (taps * weight[None, None, :, 0]).sum(axis=2)
+        else:
+            stripe = weight.shape[1]
+            taps = taps.reshape(*lead, self.size, self.groups, stripe)
+            weight = weight.reshape(self.size, stripe, self.groups, -1)
+            y = jnp.einsum("tbkgi,kigo->tbgo", taps, weight).reshape(*lead, self.dim_out)
+        return y + row(params["bias"], y) if self.bias else y

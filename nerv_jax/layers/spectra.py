@@ -115,9 +115,9 @@ class STFT(_Windowed, TapLayer):
     def output_ports(self) -> Sequence[Port]:
         return [Port(name, self.bins * (1 + (name == "complex"))) for name in self._outputs]
 
-    def of_taps(self, params: Params, taps: Sequence[Array]) -> Outputs:
+    def of_taps(self, params: Params, taps: Array) -> Outputs:
         start = -self._earlier % self.hop
-        x = jnp.concatenate(taps, axis=-1)[..., start : start + self.size]
+        x = lax.collapse(taps, 2)[..., start : start + self.size]
         z = jnp.fft.rfft(x * row(jnp.asarray(self._weights(), x.dtype), x))
         power = z.real * z.real + z.imag * z.imag
         is_silent = power == 0  # where the root has no derivative

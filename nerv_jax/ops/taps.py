@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from nerv_jax.ops.borders import Borders, zero_padding
@@ -13,16 +14,16 @@ _FAR = 2**30
 
 
 def over_taps(
-    function: Callable[[list[Array]], Any],
+    function: Callable[[Array], Any],
     values: Array,
     history: Array,
     borders: Borders,
     offsets: Sequence[int],
 ) -> tuple[Any, Array]:
-    """`function` of `values[time, batch, dim]` at each `t + offset`, and the next history.
+    """`function` of the taps `[time, batch, offsets, dim]` of `values`, and the next history.
 
     `history[batch, reach, dim]` holds the frames before this chunk, oldest first. The real frames
-    are moved together once, so that each offset is a slice, whose gradient needs no scatter.
+    are moved together once, so that a tap is one whole step of all slots, and cheap to gather.
     """
     (steps, batch, dim), reach = values.shape, history.shape[1]
     order, slots = jnp.argsort(~borders.valid, axis=0, stable=True), jnp.arange(batch)[None]
@@ -34,11 +35,9 @@ def over_taps(
     after = jnp.zeros((max(0, *offsets), batch, dim), values.dtype)
     line = jnp.concatenate([history.swapaxes(0, 1), values[order, slots], after])
 
-    def tap(offset: int) -> Array:
-        is_inside = time + offset >= first if offset < 0 else time + offset <= last
-        return zero_padding(is_inside, line[reach + offset : reach + offset + steps])
-
-    outputs = function([tap(offset) for offset in offsets])
+    wanted = time + np.array(offsets, np.int32)[None]
+    is_inside = (wanted[:, None] >= first[..., None]) & (wanted[:, None] <= last[..., None])
+    outputs = function(zero_padding(is_inside, line[reach + wanted].swapaxes(1, 2)))
     kept = count + jnp.arange(reach)[:, None]
     history = zero_padding(kept - reach >= first[-1:], line[kept, slots]).swapaxes(0, 1)
     return jax.tree.map(lambda y: y[jnp.maximum(rank, 0), slots], outputs), history

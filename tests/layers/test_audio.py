@@ -159,6 +159,15 @@ def test_causal_layers_carry_their_frames_between_chunks(seed):
     assert_close(np.concatenate(parts), applied(CAUSAL, x, flags)[0], 1e-4)
 
 
+def test_a_longer_kernel_makes_no_longer_program():
+    def operations(size):
+        network = chain(L.Conv1d(2, 2, size))
+        function = jax.jit(lambda own, x: network.apply(own, [x])[0])
+        return function.lower(dict(random_params(network)), normal(0, 9, 2, 2)).as_text().count("=")
+
+    assert operations(251) < 1.1 * operations(3)
+
+
 def test_a_causal_convolution_may_lie_in_a_cycle():
     layers = {"sum": L.Sum(2), "conv": L.Conv1d(2, 2, 2, dilation=2, bias=False)}
     wires = [("<input>", "sum[1]"), ("conv", "sum[2]", 1), ("sum", "conv"), ("conv", "<output>")]
