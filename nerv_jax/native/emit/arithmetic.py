@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerv_jax.native.emit.code import Code, Number, Value
+from nerv_jax.native.emit.writer import Number, Value
 from nerv_jax.native.functions import FROM_LIBRARY
 from nerv_jax.native.terms import BOOL, COMPARISONS, FLOAT16, FLOAT32, FLOAT64, UINT32
 
@@ -235,21 +235,8 @@ def _erf_inv(x: Value) -> Value:
 
 
 def _from_library(function: str, *x: Value) -> Value:
-    """One element at a time, in a loop that all uses share."""
-    code, x = x[0].code, tuple(x[0].code.alike(*x))
-    dtype, lanes = kind = x[0].dtype, x[0].lanes
-    function += "f" * (dtype == FLOAT32)
-    if lanes == 1:
-        return code.call(function, kind, *x)
-    if (name := f"{function}.{lanes}") not in code.module.functions:
-        each = Code(code.module, name, [kind] * len(x), kind)
-        slots = list(map(each.slot, each.parameters))
-        with each.loop(0, lanes * dtype.itemsize, dtype.itemsize) as offset:
-            places = [each.at(slot.address, offset) for slot in slots]
-            given = (each.load(place, dtype) for place in places)
-            each.store(places[0], each.call(function, (dtype, 1), *given))
-        each.leave(slots[0].get())
-    return code.call(code.module.functions[name], kind, *x)
+    code = x[0].code
+    return code.from_library(function + "f" * (x[0].dtype == FLOAT32), *code.alike(*x))
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -1,16 +1,16 @@
-"""Functions, loops, memory and typed values, written out as LLVM's text."""
+"""The `Writer` of LLVM's text."""
 
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from nerv_jax.native.emit.writer import POINTER, Count, Number, Value, Writer
 from nerv_jax.native.terms import BFLOAT16, BOOL, INT32, INT64
 
-POINTER = np.dtype(object)
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _RELATIONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 
@@ -28,97 +28,10 @@ def spelt(dtype: np.dtype | None, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
-def _suffix(x: "Value") -> str:
+def _suffix(x: Value) -> str:
     """How an intrinsic's name spells a type."""
     element = "p0" if x.dtype == POINTER else f"{'if'[x.dtype.kind == 'f']}{8 * x.dtype.itemsize}"
     return element if x.lanes == 1 else f"v{x.lanes}{element}"
-
-
-class Value:
-    """A scalar or a vector that is known only at run time. It mixes with Python's numbers."""
-
-    __slots__ = ("code", "dtype", "lanes", "name")
-
-    def __init__(self, code: "Code", name: str, dtype: np.dtype, lanes: int = 1) -> None:
-        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
-
-    def __str__(self) -> str:
-        return f"{spelt(self.dtype, self.lanes)} {self.name}"
-
-    def _is(self, other: Any, number: int) -> bool:
-        return isinstance(other, int) and other == number and self.dtype.kind != "f"
-
-    def __add__(self, other: "Number") -> "Value":
-        return self if self._is(other, 0) else self.code.binary("add", self, other)
-
-    def __sub__(self, other: "Number") -> "Value":
-        return self if self._is(other, 0) else self.code.binary("sub", self, other)
-
-    def __rsub__(self, other: float) -> "Value":
-        return self.code.binary("sub", other, self)
-
-    def __mul__(self, other: "Number") -> Any:
-        if self._is(other, 0) or self._is(other, 1):
-            return self if other else 0
-        return self.code.binary("mul", self, other)
-
-    def __truediv__(self, other: "Number") -> "Value":
-        return self.code.binary("div", self, other)
-
-    def __rtruediv__(self, other: float) -> "Value":
-        return self.code.binary("div", other, self)
-
-    def __floordiv__(self, other: "Number") -> "Value":
-        """For counters, which are not negative; so is `%`."""
-        return self if self._is(other, 1) else self.code.binary("udiv", self, other)
-
-    def __rfloordiv__(self, other: int) -> "Value":
-        return self.code.binary("udiv", other, self)
-
-    def __mod__(self, other: "Number") -> Any:
-        return 0 if self._is(other, 1) else self.code.binary("urem", self, other)
-
-    def __rmod__(self, other: int) -> "Value":
-        return self.code.binary("urem", other, self)
-
-    def __and__(self, other: "Number") -> "Value":
-        return self.code.binary("and", self, other)
-
-    def __or__(self, other: "Number") -> "Value":
-        return self.code.binary("or", self, other)
-
-    def __xor__(self, other: "Number") -> "Value":
-        return self.code.binary("xor", self, other)
-
-    def __lshift__(self, other: "Number") -> "Value":
-        return self.code.binary("shl", self, other)
-
-    def __rshift__(self, other: "Number") -> "Value":
-        return self.code.binary("ashr" if self.dtype.kind == "i" else "lshr", self, other)
-
-    def __lt__(self, other: "Number") -> "Value":
-        return self.code.compare(self, "lt", other)
-
-    def __le__(self, other: "Number") -> "Value":
-        return self.code.compare(self, "le", other)
-
-    def __gt__(self, other: "Number") -> "Value":
-        return self.code.compare(self, "gt", other)
-
-    def __ge__(self, other: "Number") -> "Value":
-        return self.code.compare(self, "ge", other)
-
-    def __neg__(self) -> "Value":
-        return self.code.pure(f"fneg {self}", self) if self.dtype.kind == "f" else 0 - self
-
-    def __invert__(self) -> "Value":
-        return self ^ -1
-
-    __radd__, __rmul__ = __add__, __mul__
-
-
-Number = Value | float
-Count = Value | int
 
 
 class Module:
@@ -132,8 +45,8 @@ class Module:
         return "\n".join([*map(str, self.functions.values()), *self.declarations.values(), ""])
 
 
-class Code:
-    """One function. Equal computations within reach of each other are written once."""
+class Code(Writer):
+    """One function. It alone has what threads and the operating system need."""
 
     def __init__(
         self,
@@ -164,6 +77,16 @@ class Code:
     def address(self) -> Value:
         return Value(self, f'@"{self.name}"', POINTER)
 
+    def function(
+        self, name: str, parameters: Sequence[np.dtype], write: Callable[[Writer], None]
+    ) -> "Code":
+        if name not in self.module.functions:
+            write(Code(self.module, name, parameters))
+        return self.module.functions[name]
+
+    def argument(self, x: Value) -> str:
+        return f"{spelt(x.dtype, x.lanes)} {x.name}"
+
     def constant(self, value: Any, dtype: np.dtype, lanes: int = 1) -> Value:
         if dtype.kind == "f":
             with np.errstate(over="ignore"):
@@ -175,24 +98,14 @@ class Code:
             text = "null" if dtype == POINTER else "true" if value else "false"
         return Value(self, text if lanes == 1 else f"splat ({spelt(dtype)} {text})", dtype, lanes)
 
-    def value(self, x: Number, dtype: np.dtype = INT64) -> Value:
-        return x if isinstance(x, Value) else self.constant(x, dtype)
-
-    def alike(self, *xs: Number) -> list[Value]:
-        """With as many lanes as the widest. Plain numbers take the type of the last value."""
-        values = [x for x in xs if isinstance(x, Value)]
-        dtype, lanes = values[-1].dtype if values else INT64, max([1, *(x.lanes for x in values)])
-        return [
-            self.spread(x, lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes)
-            for x in xs
-        ]
-
     def binary(self, instruction: str, first: Number, second: Number) -> Value:
         a, b = self.alike(first, second)
         return self.pure(f"{'f' * (a.dtype.kind == 'f')}{instruction} {a}, {b.name}", a)
 
+    def negated(self, x: Value) -> Value:
+        return self.pure(f"fneg {x}", x)
+
     def compare(self, first: Number, relation: str, second: Number) -> Value:
-        """Only `ne` holds of a NaN."""
         a, b = self.alike(first, second)
         sign = "" if relation in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u"
         how = f"fcmp {_RELATIONS[relation]}" if a.dtype.kind == "f" else f"icmp {sign}{relation}"
@@ -202,13 +115,7 @@ class Code:
         condition, a, b = self.alike(condition, *self._typed(condition.lanes, chosen, other))
         return self.pure(f"select {condition}, {a}, {b}", a)
 
-    def minimum(self, first: Count, second: Count) -> Count:
-        if isinstance(first, int) and isinstance(second, int):
-            return min(first, second)
-        return self.select(self.compare(first, "lt", second), first, second)
-
     def cast(self, x: Value, dtype: np.dtype) -> Value:
-        """The same number. A float saturates as an integer, and a pointer is its address."""
         old, new, grows = x.dtype.kind, dtype.kind, dtype.itemsize > x.dtype.itemsize
         if spelt(x.dtype) == spelt(dtype):
             return Value(self, x.name, dtype, x.lanes)
@@ -233,8 +140,22 @@ class Code:
         first = values[0]
         return self.call(f"llvm.{name}.{_suffix(first)}", (first.dtype, first.lanes), *values)
 
+    def from_library(self, name: str, *xs: Value) -> Value:
+        """In a loop that all uses share."""
+        dtype, lanes = kind = xs[0].dtype, xs[0].lanes
+        if lanes == 1:
+            return self.call(name, kind, *xs)
+        if (own := f"{name}.{lanes}") not in self.module.functions:
+            each = Code(self.module, own, [kind] * len(xs), kind)
+            slots = list(map(each.slot, each.parameters))
+            with each.loop(0, lanes * dtype.itemsize, dtype.itemsize) as offset:
+                places = [each.at(slot.address, offset) for slot in slots]
+                given = (each.load(place, dtype) for place in places)
+                each.store(places[0], each.call(name, (dtype, 1), *given))
+            each.leave(slots[0].get())
+        return self.call(self.module.functions[own], kind, *xs)
+
     def spread(self, x: Value, lanes: int) -> Value:
-        """A scalar in every lane."""
         if x.lanes == lanes:
             return x
         if not x.name.startswith("%"):
@@ -245,15 +166,7 @@ class Code:
         numbers = ", ".join(str(self.constant(lane * stride, dtype)) for lane in range(lanes))
         return Value(self, f"<{numbers}>" if lanes > 1 else "0", dtype, lanes)
 
-    def resized(self, x: Value, lanes: int, filling: Any = 0) -> Value:
-        """The first `lanes` of a vector, lengthened with `filling`."""
-        if x.lanes == lanes:
-            return x
-        other = self.constant(filling, x.dtype, x.lanes)
-        return self.shuffle(x, other, [min(lane, x.lanes) for lane in range(lanes)])
-
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
-        """The given lanes of the two vectors, counted through both."""
         if len(lanes) == 1:
             source = (first, second)[lanes[0] // first.lanes]
             return self.pure(
@@ -271,27 +184,23 @@ class Code:
             return mask
         return self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", (BOOL, 1), mask)
 
-    def room(self, size: int) -> Value:
-        """Bytes on the stack. LLVM keeps them in registers if it knows each place that is used."""
+    def room(self, size: int, dtype: np.dtype = INT64) -> Value:
         name = self._fresh("%v")
         self._slots.append(f"{name} = alloca [{size} x i8], align 16")
         return Value(self, name, POINTER)
 
-    def slot(self, value: Value) -> "Slot":
-        """A place for a value that changes."""
+    def slot(self, value: Value) -> "Variable":
         name = self._fresh("%v")
         self._slots.append(f"{name} = alloca {spelt(value.dtype, value.lanes)}")
-        return Slot(Value(self, name, POINTER), value)
+        return Variable(Value(self, name, POINTER), value)
 
     def at(self, pointer: Value, offset: Count) -> Value:
-        """The address `offset` bytes on, or one for each lane."""
         if isinstance(offset, int) and not offset:
             return pointer
         offset = self.value(offset)
         return self.pure(f"getelementptr i8, {pointer}, {offset}", offset, POINTER)
 
     def load(self, pointer: Value, dtype: np.dtype, lanes: int = 1) -> Value:
-        """Neighbouring elements, or one for each lane of the pointer."""
         if pointer.lanes == 1:
             return self._emit(f"load {spelt(dtype, lanes)}, {pointer}, align 1", dtype, lanes)
         nothing, every = (self.constant(n, t, pointer.lanes) for n, t in ((0, dtype), (1, BOOL)))
@@ -312,7 +221,6 @@ class Code:
         self.call("llvm.memset.p0.i64", None, pointer, zero, self.value(size), no)
 
     def prefetch(self, pointer: Value, *, cache: int, for_writing: bool) -> None:
-        """It cannot fault, so the address may lie past an array's end."""
         numbers = (self.constant(n, INT32) for n in (int(for_writing), 4 - cache, 1))
         self.call("llvm.prefetch.p0", None, pointer, *numbers)
 
@@ -329,15 +237,15 @@ class Code:
         return self._emit(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL, 1)
 
     def call(
-        self, function: "str | Code | Value", result: tuple[np.dtype, int] | None, *arguments: Value
+        self, function: str | Writer | Value, result: tuple[np.dtype, int] | None, *arguments: Value
     ) -> Any:
         """Call an intrinsic or the C library by name, a function of the module, or a pointer."""
         kind = spelt(*result or (None,))
         if isinstance(function, str):
             kinds = ", ".join(spelt(x.dtype, x.lanes) for x in arguments)
             self.module.declarations[function] = f'declare {kind} @"{function}"({kinds})'
-        name = f'@"{function}"' if isinstance(function, str) else function.name
-        name = function.address.name if isinstance(function, Code) else name
+        name = function if isinstance(function, str) else function.name
+        name = name if isinstance(function, Value) else f'@"{name}"'
         text = f"call {kind} {name}({', '.join(map(str, arguments))})"
         return self._emit(text, *result) if result else self._lines.append(text)
 
@@ -359,12 +267,8 @@ class Code:
         self._known = known
 
     @contextlib.contextmanager
-    def loop(self, start: Count, stop: Count, step: int = 1) -> Iterator[Count]:
-        """`for i in range(start, stop, step)`."""
+    def counted(self, start: Count, stop: Count, step: int) -> Iterator[Count]:
         is_known = isinstance(start, int) and isinstance(stop, int) and start < stop
-        if is_known and isinstance(start, int) and isinstance(stop, int) and stop <= start + step:
-            yield start
-            return
         with self.when(is_known or self.compare(start, "lt", stop)):
             body, latch, done = (self._fresh("b") for _ in range(3))
             entry, following, known = self._block, self._fresh("%v"), dict(self._known)
@@ -382,7 +286,6 @@ class Code:
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Any]:
-        """An endless loop. It gives a function that leaves it unless a condition holds."""
         body, done, known = self._fresh("b"), self._fresh("b"), dict(self._known)
 
         def go_on_if(condition: Value) -> None:
@@ -425,7 +328,9 @@ class Code:
         return f"{prefix}{next(self._numbers)}"
 
 
-class Slot:
+class Variable:
+    """A `Slot` with an address."""
+
     def __init__(self, address: Value, first: Value) -> None:
         self.address, self._kind = address, (first.dtype, first.lanes)
         self.set(first)
@@ -435,8 +340,3 @@ class Slot:
 
     def set(self, value: Value) -> None:
         self.address.code.store(self.address, value)
-
-
-def share(count: Count, part: Count, parts: int) -> tuple[Count, Count]:
-    """The range that one of `parts` equal parts takes of `count` things."""
-    return count * part // parts, count * (part + 1) // parts

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerv_jax.native.emit.code import POINTER, Code, Count, Module, Value, share
+from nerv_jax.native.emit.writer import POINTER, Writer, Count, Value, share
 from nerv_jax.native.emit.multiplying import instructions_for, multiply_add
 from nerv_jax.native.emit.packing import each_panel, emit_pairing
 from nerv_jax.native.kernel import Run, Tile, Tiling, over, whole, words_a_row
@@ -41,7 +41,11 @@ class Operands(NamedTuple):
 
 
 class _TileForm(NamedTuple):
-    """All that a tile's code depends on. Strides are in bytes."""
+    """All that a tile's code depends on. Strides are in bytes.
+
+    Attributes:
+        right_line: from one cache line of the right factor's columns to the next.
+    """
 
     dtype: np.dtype
     lanes: int
@@ -50,6 +54,7 @@ class _TileForm(NamedTuple):
     left_row: int
     left_step: int
     right_step: int
+    right_line: int
     result_row: int
     fetched: int
     fetches_left: bool
@@ -59,7 +64,7 @@ class _TileForm(NamedTuple):
 
 
 def emit_product(
-    code: Code,
+    code: Writer,
     tiling: Tiling,
     width: int,
     dtype: np.dtype,
@@ -78,12 +83,13 @@ def emit_product(
     by_rows = is_tall and panels % parts > 0 and panels < 8 * parts
     of_rows, of_panels = ((part, parts), (0, 1)) if by_rows else ((0, 1), (part, parts))
     ranges = _row_ranges(code, tile, height, given.extent(height), *of_rows)
-    makes_pairs = tile.packs > 1 and tile.copies
+    makes_pairs, packing = tile.packs > 1 and tile.copies, tiling.packing
     form = _TileForm(
         dtype, lanes, tile.rows, tile.columns,
         left_row=size * height.left,
         left_step=size * (words_a_row(height.size) if makes_pairs else depth.left),
         right_step=size * (tile.columns if tile.copies else depth.right),
+        right_line=LINE * (packing.depth[0] if packing and target.has_narrow_panels else 1),
         result_row=size * height.result,
         fetched=tile.fetched, fetches_left=tile.copies, is_exact=given.is_exact,
         packs=tile.packs, instructions=instructions_for(target, tile.packs),
@@ -121,7 +127,7 @@ def emit_product(
                 left = paired if makes_pairs else code.at(given.left, size * (at[0] + more[0]))
                 sums = code.at(given.result, size * (at[2] + more[2] + panel * tile.columns))
                 for rows, top, bottom in ranges:
-                    function = _tile(code.module, form._replace(rows=rows, columns=columns))
+                    function = _tile(code, form._replace(rows=rows, columns=columns))
                     with code.loop(top, bottom, rows) as row:
                         fetched = length * tile.fetched * (row // tile.rows)
                         code.call(
@@ -132,7 +138,7 @@ def emit_product(
 
 
 def _row_ranges(
-    code: Code, tile: Tile, height: Run, extent: Count, part: Count, parts: int
+    code: Writer, tile: Tile, height: Run, extent: Count, part: Count, parts: int
 ) -> list[tuple[int, Count, Count]]:
     """For each height of tile, the rows that this part does with it."""
     is_rounded = height.has_steps and not tile.is_exact
@@ -162,19 +168,21 @@ def _offsets(counters: Sequence[Count], runs: Sequence[Run]) -> list[Count]:
 
 
 @contextlib.contextmanager
-def _loops(code: Code, counts: Sequence[Count]) -> Iterator[list[Count]]:
+def _loops(code: Writer, counts: Sequence[Count]) -> Iterator[list[Count]]:
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(code.loop(0, count)) for count in counts]
 
 
-def _tile(module: Module, form: _TileForm) -> Code:
+def _tile(code: Writer, form: _TileForm) -> Writer:
     """The function `(left, right, result, later, depth, adds)` for one tile.
 
     It fetches ahead from `later` and, if `fetches_left`, the lines that the next tiles need.
     """
-    if (name := ".".join(map(str, ("tile", *form)))) in module.functions:
-        return module.functions[name]
-    code = Code(module, name, [POINTER] * 4 + [INT64, BOOL])
+    name = ".".join(map(str, ("tile", *form)))
+    return code.function(name, [POINTER] * 4 + [INT64, BOOL], lambda own: _emit_tile(own, form))
+
+
+def _emit_tile(code: Writer, form: _TileForm) -> None:
     a, b, c, later, depth, adds = code.parameters
     dtype, lanes, size = form.dtype, form.lanes, form.dtype.itemsize
     counts = {start: min(lanes, form.columns - start) for start in range(0, form.columns, lanes)}
@@ -195,7 +203,8 @@ def _tile(module: Module, form: _TileForm) -> Code:
         right: dict[int, Value] = {}
         for row, start in cells:
             if start not in right:
-                place = code.at(rights, more * form.right_step + size * start)
+                line, within = divmod(size * start, LINE)
+                place = code.at(rights, more * form.right_step + line * form.right_line + within)
                 vector = code.load(place, dtype, counts[start] if form.is_exact else lanes)
                 right[start] = code.resized(vector, lanes)
             if row not in left:
@@ -228,4 +237,3 @@ def _tile(module: Module, form: _TileForm) -> Code:
             total.set(total.get() + code.resized(old, lanes))
     for cell, total in sums[0].items():
         code.store(places[cell], code.resized(total.get(), counts[cell[1]]))
-    return code

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nerv_jax.native.emit import arithmetic
-from nerv_jax.native.emit.code import Value
+from nerv_jax.native.emit.writer import Value
 from nerv_jax.native.target import Target
 from nerv_jax.native.terms import BFLOAT16, FLOAT32, INT32, UINT32
 
@@ -12,6 +12,8 @@ _INT8, _INT16 = np.dtype("int8"), np.dtype("int16")
 
 def instructions_for(target: Target, packs: int) -> str:
     """The name of the processor's own way to multiply such words, or nothing."""
+    if packs == 4 and target.architecture == "c":
+        return f"c {target.byte_products}" if target.byte_products else "shifts"
     if packs == 4:
         return target.byte_products
     return "bf16" if packs == 2 and target.has_bfloat16_products else ""
@@ -38,6 +40,11 @@ def _of_halves(instructions: str, left: Value, right: Value, total: Value) -> Va
 
 def _of_bytes(instructions: str, left: Value, right: Value, total: Value) -> Value:
     code, lanes = total.code, total.lanes
+    if instructions == "shifts":
+        parts = ([(x << 24 - 8 * n) >> 24 for x in (left, right)] for n in range(4))
+        return sum((a * b for a, b in parts), total)
+    if instructions.startswith("c "):  # the prelude has them, for each processor
+        return code.call(f"{instructions[2:].upper()}_BYTES", (INT32, lanes), total, left, right)
     kind, (a, b) = (INT32, lanes), (code.bitcast(x, _INT8) for x in (left, right))
     if instructions == "vnni":  # LLVM took the bytes as words at first, and still reads that
         return code.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, total, left, right)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nerv_jax.native import functions
 from nerv_jax.native.emit import arithmetic
-from nerv_jax.native.emit.code import Code, Count, Slot, Value
+from nerv_jax.native.emit.writer import Writer, Count, Slot, Value
 from nerv_jax.native.kernel import Kernel
 from nerv_jax.native.passes import costs
 from nerv_jax.native.program import Assign, Nest
@@ -37,7 +37,7 @@ _SHORT_BODY, _LONG_BODY = 12, 250
 _CHAINS = 4
 
 
-def load(code: Code, pointer: Value, dtype: np.dtype, lanes: int) -> Value:
+def load(code: Writer, pointer: Value, dtype: np.dtype, lanes: int) -> Value:
     """Elements that are stored as `dtype`, as they are computed with."""
     if dtype == BOOL:
         return code.compare(code.load(pointer, _BYTE, lanes), "ne", 0)
@@ -46,7 +46,7 @@ def load(code: Code, pointer: Value, dtype: np.dtype, lanes: int) -> Value:
     return code.cast(code.load(pointer, dtype, lanes), computed(dtype))
 
 
-def store(code: Code, pointer: Value, dtype: np.dtype, value: Value) -> None:
+def store(code: Writer, pointer: Value, dtype: np.dtype, value: Value) -> None:
     """A narrow float has been rounded already."""
     if dtype == BFLOAT16:
         value, dtype = code.bitcast(value, UINT32) >> 16, _HALF_WORD
@@ -71,13 +71,13 @@ class _Point(NamedTuple):
     lanes: int = 1
 
 
-def emit_nest(code: Code, kernel: Kernel, nest: Nest, surroundings: Surroundings) -> None:
+def emit_nest(code: Writer, kernel: Kernel, nest: Nest, surroundings: Surroundings) -> None:
     """It touches just its own elements, also in the last vector."""
     _Emitter(code, kernel, nest, surroundings).level(0, _Point({}, {}, {}))
 
 
 class _Emitter:
-    def __init__(self, code: Code, kernel: Kernel, nest: Nest, surroundings: Surroundings) -> None:
+    def __init__(self, code: Writer, kernel: Kernel, nest: Nest, surroundings: Surroundings) -> None:
         self._code, self._kernel, self._nest, self._around = code, kernel, nest, surroundings
         depths = {axis: depth for depth, axis in enumerate(nest.order, 1)}
         self._depths = {t: max(map(depths.__getitem__, t.axes), default=0) for t in nest.terms}

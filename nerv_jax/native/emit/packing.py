@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nerv_jax.native.emit import arithmetic
-from nerv_jax.native.emit.code import Code, Count, Value, share
+from nerv_jax.native.emit.writer import Writer, Count, Value, share
 from nerv_jax.native.emit.nests import load
 from nerv_jax.native.kernel import Packing, over
 from nerv_jax.native.terms import FLOAT32, UINT32
 
 
 def emit_packing(
-    code: Code, packing: Packing, weight: Value, target: Value, part: Count, parts: int
+    code: Writer, packing: Packing, weight: Value, target: Value, part: Count, parts: int
 ) -> None:
     """One part of the weight's copy in panels."""
     (depth, down), (width, along) = packing.depth, packing.width
@@ -65,7 +65,7 @@ def emit_packing(
                     write(into, k, column, read(source, k, column, 1))
 
 
-def _transposed(code: Code, vectors: list[Value]) -> list[Value]:
+def _transposed(code: Writer, vectors: list[Value]) -> list[Value]:
     for _ in range(2):
         vectors = [
             code.shuffle(vectors[n], vectors[n + 2], lanes)
@@ -76,7 +76,7 @@ def _transposed(code: Code, vectors: list[Value]) -> list[Value]:
 
 
 def emit_pairing(
-    code: Code, source: Value, step: int, rows: Value, lanes: int, target: Value, target_step: int
+    code: Writer, source: Value, step: int, rows: Value, lanes: int, target: Value, target_step: int
 ) -> None:
     """Rows of `lanes` rounded floats, `step` bytes apart, two to a word. A last one gets zeros."""
     with code.loop(0, (rows + 1) // 2) as k:
@@ -98,7 +98,7 @@ def _words(parts: Sequence[Value]) -> Value:
 
 
 def each_panel(
-    code: Code, heads: Sequence[Count], width: int, columns: int, part: Count, parts: int
+    code: Writer, heads: Sequence[Count], width: int, columns: int, part: Count, parts: int
 ) -> Iterator[tuple[list[Count], Count, int]]:
     """Within a loop over one part's panels: the heads, the panel and its width, for each width."""
     full, rest = divmod(width, columns)

@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from nerv_jax.native.emit.code import Code, Count, Value
+from nerv_jax.native.emit.code import Code
+from nerv_jax.native.emit.writer import Count, Value
 from nerv_jax.native.target import HUGE_PAGE, Target
 from nerv_jax.native.terms import INT32, INT64
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from nerv_jax.native import calls
 from nerv_jax.native.emit import system
-from nerv_jax.native.emit.code import POINTER, Code, Count, Module, Value
+from nerv_jax.native.emit.code import Code, Module
+from nerv_jax.native.emit.writer import POINTER, Count, Value
 from nerv_jax.native.target import Target
 from nerv_jax.native.terms import INT32, INT64
 
@@ -24,6 +25,17 @@ _SPINS = 2048  # before a waiting thread offers its core to others
 
 
 class Team:
+    """A thread that is alone."""
+
+    thread: Count = 0
+
+    @contextlib.contextmanager
+    def phase(self, pieces: int = 1) -> Iterator[Count]:
+        assert pieces == 1
+        yield 0
+
+
+class SharingTeam(Team):
     """One thread's view of the call, and of the record that it shares with the others."""
 
     def __init__(
@@ -66,14 +78,14 @@ class Team:
 
 
 def emit_entry(
-    entry: Code, target: Target, threads: int, words: int, work: Callable[[Code, Team], None]
+    entry: Code, target: Target, threads: int, words: int, work: Callable[[Code, SharingTeam], None]
 ) -> None:
     """The rest of `entry`, which has `threads` threads do `work` on a call of so many `words`."""
     module, (call,) = entry.module, entry.parameters
     body = Code(module, "thread", [POINTER, INT64])
     record, number = body.parameters
     with system.without_denormals(body, target):
-        work(body, Team(body, target, record, number if threads > 1 else 0, threads))
+        work(body, SharingTeam(body, target, record, number if threads > 1 else 0, threads))
     if threads == 1:
         entry.call(body, None, call, entry.value(0))
         return
