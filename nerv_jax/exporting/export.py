@@ -6,13 +6,19 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from nerv_jax.compiler.quantising import PRECISIONS
 from nerv_jax.compiler.tuning import Tuning
-from nerv_jax.errors import UsageError, check_kind
+from nerv_jax.errors import UsageError, check_choice, check_kind
 from nerv_jax.exporting.signature import Signature
-from nerv_jax.files.atomic import atomic_target
-from nerv_jax.files.paths import PathLike
+from nerv_jax.exporting.standalone import source, wasm
+from nerv_jax.exporting.standalone.plan import plan
+from nerv_jax.files.atomic import drafting
+from nerv_jax.files.paths import PathLike, os_errors
 from nerv_jax.late_names import optional
 from nerv_jax.model import Model
+from nerv_jax.native.emit.c.kernels import MACHINES
+
+_COMPANIONS = {".c": ".h", ".wasm": ".mjs"}
 
 
 def export(
@@ -21,28 +27,57 @@ def export(
     streaming: bool = False,
     outputs: Sequence[str] | None = None,
     *,
+    precision: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write `model` as ONNX (`.onnx`) or as a serialised `jax.export` program (`.jax`).
+    """Write `model` as ONNX (`.onnx`), a `jax.export` program (`.jax`), C (`.c`) or `.wasm`.
 
-    The file takes `input1`, `input2`, ... as `[time, batch, dim]` or int32 ids `[time, batch]`,
-    and `lengths` as int32 `[batch]`, for any time and batch. It gives `output1`, `output2`, ...
+    The first two take `input1`, `input2`, ... as `[time, batch, dim]` or int32 ids `[time, batch]`,
+    and `lengths` as int32 `[batch]`, for any time and batch. They give `output1`, `output2`, ...
+    The others are a stream of one sequence, and come with a header (`.h`) or an ES module (`.mjs`).
 
     Args:
-        streaming: the file also takes the arrays of `Stream.state`, and gives the next ones.
+        streaming: one of the first two also takes the arrays of `Stream.state`, and gives the next.
         outputs: ports to give in place of the predictions.
+        precision: for C and WebAssembly, as in `Model.stream`.
     """
     check_kind("model", model, Model, "a Model, such as load_model(path) gives")
     check_kind("streaming", streaming, bool | np.bool_ | int, "True or False")
-    with atomic_target(path, overwrite=overwrite) as draft, jax.enable_x64(False):
-        suffix = Path(path).suffix.lower()
-        if suffix not in (".onnx", ".jax"):
-            raise UsageError(f"Cannot tell the format of {path}. End its name in .onnx or .jax.")
-        serialise = _as_onnx if suffix == ".onnx" else _as_jax
+    precision = "float32" if precision is None else precision
+    check_choice("precision", precision, PRECISIONS)
+    with os_errors(path, "write"), drafting() as drafts, jax.enable_x64(False):
+        targets, name = [drafts.add(path, overwrite=overwrite)], Path(path)
+        suffix = name.suffix.lower()
+        if suffix not in (".onnx", ".jax", *_COMPANIONS):
+            raise UsageError(
+                f"Cannot tell the format of {path}. End its name in .onnx, .jax, .c or .wasm."
+            )
         try:
-            draft.write_bytes(serialise(model, streaming, outputs))
+            if suffix in _COMPANIONS:
+                companion = name.with_suffix(_COMPANIONS[suffix])
+                targets.append(drafts.add(companion, overwrite=overwrite))
+                contents = (_as_c if suffix == ".c" else _as_wasm)(name, model, outputs, precision)
+            elif precision != "float32":
+                raise UsageError(f"Only .c and .wasm files take the precision {precision}.")
+            else:
+                contents = [(_as_onnx if suffix == ".onnx" else _as_jax)(model, streaming, outputs)]
         except UsageError as error:
             raise UsageError(f"Cannot export to {path}. {error}") from error.__cause__
+        for target, content in zip(targets, contents, strict=True):
+            target.write_bytes(content)
+
+
+def _as_c(path: Path, model: Model, outputs: Sequence[str] | None, precision: str) -> list[bytes]:
+    name, own = source.identifier(path.stem), plan(model, outputs, precision, MACHINES)
+    return [source.source(own, name).encode(), source.header(own, name).encode()]
+
+
+def _as_wasm(
+    path: Path, model: Model, outputs: Sequence[str] | None, precision: str
+) -> list[bytes]:
+    optional("ziglang", "wasm", "WebAssembly")
+    own = plan(model, outputs, precision, wasm.SIMD)
+    return [wasm.binary(own), wasm.module(own, path.name).encode()]
 
 
 def _as_jax(model: Model, streaming: bool, outputs: Sequence[str] | None) -> bytes:

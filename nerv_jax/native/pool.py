@@ -14,7 +14,8 @@ from pathlib import Path
 
 from nerv_jax.native import calls, machine, target
 from nerv_jax.native.emit import system
-from nerv_jax.native.emit.code import POINTER, Code, Module, Value
+from nerv_jax.native.emit.code import Code, Module
+from nerv_jax.native.emit.writer import POINTER, Value
 from nerv_jax.native.terms import INT32, INT64
 
 MOST_THREADS = 64
@@ -120,6 +121,7 @@ def _word(slot: Value, number: int) -> Value:
 
 def _changes(slot: Value, old: int, new: int) -> Value:
     code = slot.code
+    assert isinstance(code, Code)
     return code.atomic_exchange(_word(slot, _STATE), code.value(old), code.value(new), "acq_rel")
 
 

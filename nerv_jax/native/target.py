@@ -25,6 +25,7 @@ class Target:
     Attributes:
         byte_products: the instructions that multiply int8. "vnni" takes one factor unsigned.
         block_bytes: about the most that the arrays of a block of steps may take.
+        stack_bytes: the most that small arrays may take together, where they can become registers.
         has_narrow_panels: whether weights are packed in panels one cache line wide, of which a
             tile reads several. One packed copy then serves vectors of every width.
     """
@@ -40,6 +41,7 @@ class Target:
     byte_products: str = ""
     page_bytes: int = 4096
     block_bytes: int = 16 << 20
+    stack_bytes: int = 1 << 30
     has_narrow_panels: bool = False
 
     @property
@@ -48,7 +50,7 @@ class Target:
 
     def lanes(self, dtype: np.dtype) -> int:
         """Narrow integers and booleans go in step with the floats around them."""
-        return self.vector_bytes // max(4, dtype.itemsize)
+        return max(1, self.vector_bytes // max(4, dtype.itemsize))
 
 
 AARCH64 = Target("aarch64", "linux", "generic", "+neon", vector_bytes=16, registers=32)

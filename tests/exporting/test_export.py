@@ -194,7 +194,7 @@ def noisy(x):
         (L.Lambda(noisy), "m.onnx", {}, "Layer 'layer2' uses the operation 'random_seed'"),
         (L.Lambda(lambda x: x / len(x)), "m.jax", {}, "Layer 'layer2' fails when time and batch"),
         (L.Pool(), "m.onnx", {"streaming": True}, "Layer 'layer2' .* cannot stream"),
-        (L.Tanh(), "m.pt", {}, r"End its name in \.onnx or \.jax"),
+        (L.Tanh(), "m.pt", {}, r"End its name in \.onnx, \.jax, \.c or \.wasm"),
         (L.Tanh(), "m.jax", {"streaming": ["layer1"]}, "streaming must be True or False"),
         (L.Tanh(), "m.jax", {"outputs": []}, "no output"),
     ],

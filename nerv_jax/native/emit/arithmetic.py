@@ -81,12 +81,8 @@ def to_bfloat16(x: Value) -> Value:
 
 def _extreme(relation: str, x: Value, y: Value) -> Value:
     """NaN wins."""
-    code = x.code
-    if x.dtype.kind == "f":
-        return code.select(
-            code.compare(x, "ne", x), x, code.select(code.compare(x, relation, y), x, y)
-        )
-    return code.select(code.compare(x, relation, y), x, y)
+    code, result = x.code, x.code.extreme(relation, x, y)
+    return code.select(code.compare(x, "ne", x), x, result) if x.dtype.kind == "f" else result
 
 
 def _abs(x: Value) -> Value:
@@ -248,9 +244,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _clipped(x: Value, low: float, high: float) -> Value:
     """NaN passes."""
-    code = x.code
-    x = code.select(code.compare(low, "gt", x), low, x)
-    return code.select(code.compare(high, "lt", x), high, x)
+    return x.code.extreme("lt", high, x.code.extreme("gt", low, x))
 
 
 _OTHERS: dict[str, Callable[..., Value]] = {

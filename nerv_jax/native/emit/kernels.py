@@ -1,4 +1,4 @@
-"""Writes a kernel as a module of LLVM's, which takes its arrays from a call and packs its weights."""
+"""Writes a kernel as a module of LLVM's, which reads a call and packs its own weights."""
 
 import math
 

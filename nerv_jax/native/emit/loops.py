@@ -1,7 +1,6 @@
 """Emits a kernel's loops over groups of rows, blocks and steps."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections import Counter
@@ -13,7 +12,17 @@ from nerv_jax.native.emit.threads import Team
 from nerv_jax.native.emit.writer import Count, Value, Writer, share
 from nerv_jax.native.kernel import Kernel, Packing
 from nerv_jax.native.passes.sharing import Phase, is_scalar, phases
-from nerv_jax.native.program import Assign, Item, Nest, Product, Program, While, assigns, products
+from nerv_jax.native.program import (
+    Assign,
+    Item,
+    Nest,
+    Product,
+    Program,
+    While,
+    arrays_used,
+    assigns,
+    products,
+)
 from nerv_jax.native.tensors import domain
 from nerv_jax.native.terms import BOOL, Array, Axis, Home, Index, Read, Substitution, number, read
 
@@ -194,7 +203,10 @@ class _Loops:
             yield place._replace(step=step)
 
     def _nest(self, nest: Nest, place: _Place, ranges: dict[Axis, tuple[Count, Count]]) -> None:
-        around = nests.Surroundings(functools.partial(self._start, place), place.first_row, ranges)
+        starts = {array: self._start(place, array) for array in arrays_used(nest)}
+        self._apart(nest, nests.Surroundings(starts, place.first_row, ranges))
+
+    def _apart(self, nest: Nest, around: nests.Surroundings) -> None:
         with self._code.apart():
             nests.emit_nest(self._code, self._kernel, nest, around)
 
@@ -217,11 +229,9 @@ class _Loops:
             Assign(place.array, place.indices, change.term(a.value), (time,), a.how, a.adds)
             for a, place in ((assign, timed(assign.place)) for assign in scalars)
         )
-        around = nests.Surroundings(
-            lambda array: self._start(block, arrays.get(array, array)), 0, {time: (0, block.steps)}
-        )
-        with self._code.apart():
-            nests.emit_nest(self._code, kernel, Nest(own, (time,), time), around)
+        nest = Nest(own, (time,), time)
+        starts = {a: self._start(block, arrays.get(a, a)) for a in arrays_used(nest)}
+        self._apart(nest, nests.Surroundings(starts, 0, {time: (0, block.steps)}))
 
     def _clear_spare_rows(self, own: list[Product], place: _Place, meets: bool) -> None:
         """A short group leaves rows unwritten, and they must add nothing to a total."""
@@ -244,9 +254,10 @@ class _Loops:
         row = next((run for run in tiling.heads if run.is_row), None)
         starts = []
         for side, own in enumerate((product.left, product.right, product.assign.place), 1):
-            start, offset = self._start(place, own.array), kernel.flat(own).offset
             if side == 2 and tiling.packing:
                 start, offset = self._starts[tiling.packing], 0
+            else:
+                start, offset = self._start(place, own.array), kernel.flat(own).offset
             rows = place.first_row * row[side] if row and not own.array.is_own else 0
             starts.append(code.at(start, dtype.itemsize * (rows + offset)))
         adds = code.constant(product.assign.adds, BOOL)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerv_jax.native.emit.writer import POINTER, Writer, Count, Value, share
 from nerv_jax.native.emit.multiplying import instructions_for, multiply_add
 from nerv_jax.native.emit.packing import each_panel, emit_pairing
+from nerv_jax.native.emit.writer import POINTER, Count, Value, Writer, share
 from nerv_jax.native.kernel import Run, Tile, Tiling, over, whole, words_a_row
 from nerv_jax.native.target import LINE, Target
 from nerv_jax.native.terms import BOOL, INT64

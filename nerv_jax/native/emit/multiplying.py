@@ -13,7 +13,7 @@ _INT8, _INT16 = np.dtype("int8"), np.dtype("int16")
 def instructions_for(target: Target, packs: int) -> str:
     """The name of the processor's own way to multiply such words, or nothing."""
     if packs == 4 and target.architecture == "c":
-        return f"c {target.byte_products}" if target.byte_products else "shifts"
+        return "prelude" if target.byte_products else "shifts"
     if packs == 4:
         return target.byte_products
     return "bf16" if packs == 2 and target.has_bfloat16_products else ""
@@ -43,8 +43,8 @@ def _of_bytes(instructions: str, left: Value, right: Value, total: Value) -> Val
     if instructions == "shifts":
         parts = ([(x << 24 - 8 * n) >> 24 for x in (left, right)] for n in range(4))
         return sum((a * b for a, b in parts), total)
-    if instructions.startswith("c "):  # the prelude has them, for each processor
-        return code.call(f"{instructions[2:].upper()}_BYTES", (INT32, lanes), total, left, right)
+    if instructions == "prelude":  # C's, which has them for each processor
+        return code.call("BYTES", (INT32, lanes), total, left, right)
     kind, (a, b) = (INT32, lanes), (code.bitcast(x, _INT8) for x in (left, right))
     if instructions == "vnni":  # LLVM took the bytes as words at first, and still reads that
         return code.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, total, left, right)

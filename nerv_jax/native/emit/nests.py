@@ -1,13 +1,13 @@
 """Emits a nest: its loops, with each term computed in the outermost one that it can be."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from nerv_jax.native import functions
 from nerv_jax.native.emit import arithmetic
-from nerv_jax.native.emit.writer import Writer, Count, Slot, Value
+from nerv_jax.native.emit.writer import Count, Slot, Value, Writer
 from nerv_jax.native.kernel import Kernel
 from nerv_jax.native.passes import costs
 from nerv_jax.native.program import Assign, Nest
@@ -56,7 +56,7 @@ def store(code: Writer, pointer: Value, dtype: np.dtype, value: Value) -> None:
 class Surroundings(NamedTuple):
     """Where each array begins at this step, the group's first row, and the axes that are cut."""
 
-    start: Callable[[Array], Value]
+    starts: Mapping[Array, Value]
     first_row: Count
     ranges: Mapping[Axis, tuple[Count, Count]]
 
@@ -77,7 +77,9 @@ def emit_nest(code: Writer, kernel: Kernel, nest: Nest, surroundings: Surroundin
 
 
 class _Emitter:
-    def __init__(self, code: Writer, kernel: Kernel, nest: Nest, surroundings: Surroundings) -> None:
+    def __init__(
+        self, code: Writer, kernel: Kernel, nest: Nest, surroundings: Surroundings
+    ) -> None:
         self._code, self._kernel, self._nest, self._around = code, kernel, nest, surroundings
         depths = {axis: depth for depth, axis in enumerate(nest.order, 1)}
         self._depths = {t: max(map(depths.__getitem__, t.axes), default=0) for t in nest.terms}
@@ -235,7 +237,7 @@ class _Emitter:
         offset, stride = self._offset(
             self._kernel.flat(place) * size, point, not place.array.is_own
         )
-        start = self._around.start(place.array)
+        start = self._around.starts[place.array]
         if isinstance(offset, Value) and offset.lanes > 1:
             return code.at(start, offset + code.ramp(point.used, INT64, stride))
         start = code.at(start, offset)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nerv_jax.native.emit import arithmetic
-from nerv_jax.native.emit.writer import Writer, Count, Value, share
 from nerv_jax.native.emit.nests import load
+from nerv_jax.native.emit.writer import Count, Value, Writer, share
 from nerv_jax.native.kernel import Packing, over
 from nerv_jax.native.terms import FLOAT32, UINT32
 

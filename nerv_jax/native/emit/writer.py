@@ -131,6 +131,10 @@ class Writer(ABC):
             return min(first, second)
         return self.select(self.compare(first, "lt", second), first, second)
 
+    def extreme(self, relation: str, first: Number, second: Number) -> Value:
+        """`first` if it is "gt" or "lt" the `second`, which so passes if it is NaN."""
+        return self.select(self.compare(first, relation, second), first, second)
+
     def resized(self, x: Value, lanes: int, filling: Any = 0) -> Value:
         """The first `lanes` of a vector, lengthened with `filling`."""
         if x.lanes == lanes:
@@ -149,11 +153,15 @@ class Writer(ABC):
         return contextlib.nullcontext()
 
     @abstractmethod
-    def function(self, name: str, parameters: Sequence[np.dtype], write: Callable[["Writer"], None]) -> "Writer":
+    def function(
+        self, name: str, parameters: Sequence[np.dtype], write: Callable[["Writer"], None]
+    ) -> "Writer":
         """Another function, without a result. `write` fills it when it is first asked for."""
 
     @abstractmethod
-    def call(self, function: "str | Writer", result: tuple[np.dtype, int] | None, *arguments: Value) -> Any: ...
+    def call(
+        self, function: "str | Writer", result: tuple[np.dtype, int] | None, *arguments: Value
+    ) -> Any: ...
 
     @abstractmethod
     def argument(self, x: Value) -> str:

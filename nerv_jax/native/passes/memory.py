@@ -75,12 +75,15 @@ def allocate(kernel: Kernel) -> Kernel:
     steps = division.block_steps * (1 + len(division.relay))  # a block for each thread of a relay
     is_shared = division.threads > division.teams
     tiled, end = set(arrays_used(*products(kernel.program.items))), 0
+    stack = kernel.target.stack_bytes
     for array, layout in kernel.layouts.items():
         count = layout.size * (steps if layout.lasts_block else 1) + overrun[array]
         size = count * array.dtype.itemsize
-        if size > _STACK_BYTES or layout.lasts_block or array in tiled or is_shared:
+        if size > min(_STACK_BYTES, stack) or layout.lasts_block or array in tiled or is_shared:
             offsets[array] = end
             end += whole(size, LINE)
+        else:
+            stack -= size
     team = whole(end + LINE, 2 * LINE)  # a tile's last vector may pass the last array
     scratch = division.threads * room + division.teams * team + LINE
     return dataclasses.replace(

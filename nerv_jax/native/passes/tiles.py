@@ -163,7 +163,7 @@ def _best_shape(height: int, all_vectors: int, registers: int, unit: int) -> tup
     shapes = [
         (rows, vectors)
         for rows in range(1, min(height, 12) + 1)
-        for vectors in range(unit, min(whole(all_vectors, unit), 8) + 1, unit)
+        for vectors in range(unit, min(whole(all_vectors, unit), max(8, unit)) + 1, unit)
         if rows * vectors <= registers * 3 // 4  # the others hold the factors
     ]
     return min(shapes, key=total)
@@ -172,8 +172,8 @@ def _best_shape(height: int, all_vectors: int, registers: int, unit: int) -> tup
 def _best_tile(
     target: Target, itemsize: int, height: int, width: int, depth: int, left_bytes: int
 ) -> Tile:
-    lanes = target.vector_bytes // itemsize
-    unit = LINE // target.vector_bytes if target.has_narrow_panels else 1
+    lanes = max(1, target.vector_bytes // itemsize)
+    unit = LINE // (lanes * itemsize) if target.has_narrow_panels else 1
     rows, vectors = _best_shape(height, over(width, lanes), target.registers, unit)
     panel_bytes = _WIDE_PANEL_BYTES if target.vector_bytes >= 64 else _PANEL_BYTES
     deepest = max(1, panel_bytes // (vectors * target.vector_bytes + left_bytes))

@@ -1,0 +1,1 @@
+"""A model's stream as C source, and from that as WebAssembly."""

@@ -1,0 +1,172 @@
+"""One frame of one sequence, as a kernel for each machine, and where its arrays lie."""
+
+import copy
+import dataclasses
+import math
+import re
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from nerv_jax.compiler.packed import PackedStep
+from nerv_jax.compiler.rules.table import Refusal
+from nerv_jax.compiler.step import Step, Value
+from nerv_jax.compiler.tuning import Tuning
+from nerv_jax.errors import UsageError
+from nerv_jax.graph.param_checks import needed_params
+from nerv_jax.layers.base import Layer
+from nerv_jax.model import Model
+from nerv_jax.native.emit.c.kernels import Variant
+from nerv_jax.native.kernel import whole
+from nerv_jax.native.program import Unsupported
+from nerv_jax.native.target import LINE, Target
+from nerv_jax.serve.kernels import Recipe, step_of
+from nerv_jax.serve.outline import Outline
+from nerv_jax.serve.pieces import Pieces
+from nerv_jax.serve.programs import blank
+
+# The caller owns the scratch, and may have little memory. Large weights need longer blocks, in
+# which to be read once for many frames.
+_LEAST_BLOCK_BYTES, _WEIGHTS_A_BLOCK = 16 << 10, 8
+_STAGED_BYTES, _MOST_STAGED = 2 << 10, 256
+_MARK = "nerv_layer_"
+STATE, STAGE, OUTPUTS = range(3)  # the pointers that a kernel takes
+
+
+class Port(NamedTuple):
+    """`size` elements a frame. An input that does not `move` has one value for the sequence."""
+
+    name: str
+    dtype: np.dtype
+    size: int
+    moves: bool = True
+    id_range: tuple[int, int] | None = None
+
+
+class Plan(NamedTuple):
+    """A call copies up to `capacity` frames of each input to the stage, and runs a kernel on them.
+
+    Attributes:
+        staged: where each input lies on the stage. With look-ahead one more follows them, which
+            counts the frames of a flush from 1, and is 0 for a real frame.
+    """
+
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    look_ahead: int
+    variants: Mapping[str, Variant]
+    state_bytes: int
+    capacity: int
+    staged: Sequence[int]
+    stage_bytes: int
+
+    @property
+    def work_bytes(self) -> int:
+        """Of the stage and the scratch, wherever they begin."""
+        return LINE + self.stage_bytes + max(v.scratch_bytes for v in self.variants.values())
+
+
+def plan(
+    model: Model, outputs: Sequence[str] | None, precision: str, machines: Mapping[str, Target]
+) -> Plan:
+    outline = Outline(model.network, outputs)
+    params = needed_params(model.network.wiring, outline.param_layers, model.device_params)
+    pieces, recipe = Pieces(outline, Tuning()), Recipe.of(params, precision, 1)
+    names = list(outline.layers)
+    for number, name in enumerate(names):
+        outline.layers[name] = _marked(outline.layers[name], number)
+    step, learnt = _traced(pieces, recipe)
+    block = max(_LEAST_BLOCK_BYTES, sum(x.nbytes for x in params.values()) // _WEIGHTS_A_BLOCK)
+    try:
+        kernels = {
+            key: PackedStep(step, dataclasses.replace(own, block_bytes=block), precision, learnt)
+            for key, own in machines.items()
+        }
+    except Unsupported as reason:
+        raise UsageError(_refusal(reason, step, names)) from None
+
+    block_steps = max(own.kernel.division.block_steps for own in kernels.values())
+    fitting = _STAGED_BYTES // sum(value.bytes for value in step.frames)
+    capacity = whole(max(1, min(_MOST_STAGED, fitting)), block_steps)
+    states, state_bytes = _placed([value.bytes for value in step.states])
+    staged, stage_bytes = _placed([capacity * value.bytes for value in step.frames])
+    places = [(STATE, offset) for offset in states] + [(STAGE, offset) for offset in staged]
+    results = places[: len(states)] + [(OUTPUTS + n, 0) for n in range(len(step.outputs))]
+    given = dict(zip([*step.states, *step.frames], places, strict=True))
+    return Plan(
+        [
+            Port(g.name, g.dtype, math.prod(g.frame), bool(g.axis), g.id_range)
+            for g in pieces.inputs
+        ],
+        [Port(f"output{n}", y.dtype, math.prod(y.shape)) for n, y in enumerate(step.outputs, 1)],
+        pieces.look_ahead,
+        {key: _variant(own, [*params.values()], given, results) for key, own in kernels.items()},
+        state_bytes,
+        capacity,
+        staged,
+        whole(stage_bytes, LINE),
+    )
+
+
+def _traced(pieces: Pieces, recipe: Recipe) -> tuple[Step, list[Value]]:
+    def step(params: Any, state: Sequence[Any], frames: Sequence[Any]) -> tuple[Any, Any]:
+        inputs = [x[None] if g.axis else x for g, x in zip(pieces.inputs, frames, strict=False)]
+        drained = frames[-1] if pieces.look_ahead else None
+        lengths = jnp.ones(1, np.int32) if drained is None else (drained == 0).astype(np.int32)
+        outputs, _, state = pieces.advance(params, state, inputs, lengths, None, drained)
+        return state, [y[0] for y in outputs]
+
+    states = list(pieces.state_kinds(dict(recipe.kinds), 1).values())
+    frames = blank(pieces, (), 1) + [np.zeros(1, np.int32)] * bool(pieces.look_ahead)
+    return step_of(step, recipe, states, frames)
+
+
+def _variant(
+    step: PackedStep,
+    constants: Sequence[Any],
+    given: Mapping[Value, tuple[int, int]],
+    results: Sequence[tuple[int, int]],
+) -> Variant:
+    program = step.kernel.program
+    own = list(zip(program.arguments, step.sources, step.fixed_arguments(constants), strict=True))
+    fixed = {array: x for array, _, x in own if x is not None}
+    places = {array: given[part.value] for array, part, x in own if x is None}
+    return Variant(step.kernel, fixed, places | dict(zip(program.results, results, strict=True)))
+
+
+def _placed(sizes: Sequence[int]) -> tuple[list[int], int]:
+    """The offsets of arrays of so many bytes, one after another, and their end."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(end)
+        end += whole(size, 8)
+    return offsets, end
+
+
+def _marked(layer: Layer, number: int) -> Layer:
+    """A copy whose number stands in the traceback of its operations, which rewrites keep."""
+
+    def run(*arguments: Any) -> Any:
+        return layer.run(*arguments)
+
+    name, twin = f"{_MARK}{number}", copy.copy(layer)
+    code = run.__code__.replace(co_name=name, co_qualname=name)
+    object.__setattr__(twin, "run", types.FunctionType(code, {}, closure=run.__closure__))
+    return twin
+
+
+def _refusal(reason: Unsupported, step: Step, names: Sequence[str]) -> str:
+    effects = (operation for operation in step.operations if operation.has_effects)
+    operation = reason.operation if isinstance(reason, Refusal) else next(effects, None)
+    if operation is None:
+        return f"The native loop cannot hold the network: {reason}. Export to .onnx or .jax."
+    frames = operation.source.frames if operation.source else ()
+    marks = filter(None, (re.fullmatch(rf"{_MARK}(\d+)", f.function_name) for f in frames))
+    who = next((f"Layer {names[int(mark[1])]!r}" for mark in marks), "The network")
+    return (
+        f"{who} uses the operation {operation.name}, which the native loop cannot hold: {reason}. "
+        "Write it with other operations, or export to .onnx or .jax."
+    )

@@ -1,0 +1,1 @@
+"""A kernel as C: the same emitters as for machine code, with another `Writer`."""
