@@ -19,6 +19,7 @@ if version("jaxlib").startswith("0.10."):  # XLA stops at a flag that it does no
     os.environ.setdefault("XLA_FLAGS", flags)
 # Tests share what they compile, also with the next run, and leave the user's own cache alone.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".test_cache")
+os.environ["NERV_JAX_CACHE"] = os.environ["JAX_COMPILATION_CACHE_DIR"]
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # Tracing makes many objects that live on, and the collector would go over them again and again.
 gc.set_threshold(50_000)

@@ -1,5 +1,7 @@
 """Small helpers that many tests share."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,3 +74,19 @@ def contents(folder):
         path.relative_to(folder): (path.lstat().st_mode, path.is_file() and path.read_bytes())
         for path in folder.rglob("*")
     }
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that XLA is asked to compile meanwhile, on any thread."""
+    names = []
+
+    def note(event, _, fun_name=None, **__):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)

@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -63,16 +62,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def _cache_compilations() -> None:
-    """Let a second run skip compiling. JAX reads these when it is imported; users' values win."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(home, "nerv-jax", "compiled")))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
-
-
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit. A refusal is one message on stderr and status 2."""
-    _cache_compilations()
     if isinstance(sys.stdout, io.TextIOWrapper):  # text goes out as it comes in, in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log, handler = logging.getLogger("nerv_jax"), logging.StreamHandler()

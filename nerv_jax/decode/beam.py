@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nerv_jax.compiler.cached import cached_jit
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.decode.choice import Search, best_of, candidates
 from nerv_jax.decode.stepwise import Memory, Past, Prompts, Stepwise
@@ -114,7 +115,7 @@ def _slots(tree: Any, kept: np.ndarray) -> Any:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@cached_jit(static=3)
 def _start(
     models: tuple[Stepwise, ...], beam: int, rule: str, params: Sequence[Params], task: Task
 ) -> tuple[list[Memory], _Beams]:
@@ -139,7 +140,7 @@ def _start(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@cached_jit(static=1)
 def _round(
     search: Search,
     params: Sequence[Params],

@@ -1,12 +1,11 @@
 """Text drawn from a language model."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nerv_jax.compiler.cached import cached_jit
 from nerv_jax.compiler.scan import scan
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.decode.language import INDEPENDENT, logit_port
@@ -62,7 +61,7 @@ def sample(
     return vocabulary.continued(prompt, np.asarray(tokens)[len(known) : len(known) + length])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@cached_jit(static=3)
 def _draw(
     network: Network,
     port: str,

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import (
     DataError,
@@ -39,6 +40,7 @@ from nerv_jax.graph.run import Carry, Chunk, name_number
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import Axis, Wiring
 from nerv_jax.layers.base import Context, Layer, Params
+from nerv_jax.layers.initialisers import folded
 from nerv_jax.layers.losses import LossOfLogits
 from nerv_jax.layers.pooling import Pool
 from nerv_jax.layers.registry import from_json, register, to_json
@@ -81,7 +83,7 @@ class Network(Planned):
         super().__init__(Wiring(self.layers, self._connections, self._axes))
         check_pooled_frames(self._wiring)
         check_logits(self)
-        self._compiled = jax.jit(self._execute, static_argnums=(0, 1))
+        self._compiled = CachedJit(self._execute, static=2)
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -128,7 +130,7 @@ class Network(Planned):
         for id, value in given.items():
             check_param(self._wiring, id, value)
         drawn = {
-            id: spec.init(jax.random.fold_in(key, name_number(id)), spec.shape)
+            id: spec.init(folded(key, name_number(id)), spec.shape)
             for id, spec in specs.items()
             if id not in given
         }

@@ -1,16 +1,18 @@
 """Turns a module's text into machine code, and loads that into this process."""
 
 import functools
-import hashlib
 import threading
 from typing import Any, NamedTuple
 
+import llvmlite
 from llvmlite import binding as llvm
 
+from nerv_jax.files import cache
 from nerv_jax.native.emit.kernels import ENTRY, module_of
 from nerv_jax.native.kernel import Kernel
 from nerv_jax.native.target import Target
 
+_VERSIONS = llvmlite.__version__, llvm.llvm_version_info
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
 
@@ -27,12 +29,14 @@ def loaded(kernel: Kernel) -> Entry:
 
 
 def load(text: str, symbol: str, target: Target) -> Entry:
-    """The function `symbol` of a module. Only its machine code stays in memory."""
-    digest = hashlib.sha256(f"{target.processor}\n{target.features}\n{text}".encode()).hexdigest()
-    name = f"{symbol}_{digest[:32]}"
+    """The function `symbol` of a module. Only its machine code stays, in memory and on disk."""
+    key = cache.key_of(text, symbol, target.triple, target.processor, target.features, _VERSIONS)
+    name = f"{symbol}_{key[:32]}"
     with _lock:
         if name not in _addresses:
-            code = object_code(text.replace(f'@"{symbol}"', f'@"{name}"'), target, for_process=True)
+            if (code := cache.read(key)) is None:
+                named = text.replace(f'@"{symbol}"', f'@"{name}"')
+                cache.write(key, code := object_code(named, target, for_process=True))
             engine = _engine(target.triple)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
@@ -75,5 +79,7 @@ def _machine(triple: str, processor: str, features: str, for_process: bool) -> A
 @functools.cache
 def _engine(triple: str) -> Any:
     """One linker for all kernels."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(triple).create_target_machine(jit=True)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

@@ -34,7 +34,7 @@ class Devices:
     def private_copy(self, tree: Any) -> Any:
         """`tree` on every device, in buffers that may be donated."""
         if self.everywhere is None:
-            return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x), copy=True), tree)
+            return jax.device_put(jax.tree.map(_with_fixed_type, tree), may_alias=False)
         return jax.tree.map(lambda x: self._placed(x, PartitionSpec()), tree)
 
     def slots_for(self, batch: int) -> int:
@@ -91,3 +91,10 @@ class Devices:
         host = np.asarray(value, jnp.result_type(value))
         sharding = NamedSharding(self._mesh, spec)
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index].copy())
+
+
+def _with_fixed_type(value: Any) -> Any:
+    """A weak type would change in the first step, and so cost a second compilation."""
+    if isinstance(value, jax.Array):
+        return jnp.array(value, value.dtype) if jax.typeof(value).weak_type else value
+    return np.array(value, jnp.result_type(value))

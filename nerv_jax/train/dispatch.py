@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.errors import DivergedError
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.objective import LOSS, CheckedBatch, Sums
@@ -49,13 +50,14 @@ def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Callable
         moving, _, sums = lax.fori_loop(0, count, lambda _, loop: one(loop, fixed, stack), loop)
         return moving, sums
 
-    compiled = functools.partial(jax.jit, donate_argnums=0, out_shardings=devices.everywhere)
+    compiled = functools.partial(CachedJit, donate_argnums=0, out_shardings=devices.everywhere)
     if _loops_on_device():
         return compiled(in_one_call)
-    launch = compiled(one)
+    each = compiled(one)
 
     def in_a_queue(moving: Any, fixed: Any, stack: CheckedBatch, count: int) -> tuple[Any, Sums]:
         loop, stack = (moving, *devices.private_copy(first(stack))), devices.sent(stack)
+        launch = each.prepared(loop, fixed, stack)
         for _ in range(count):
             loop = launch(loop, fixed, stack)
         return loop[0], loop[2]

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nerv_jax.errors import listing
@@ -24,10 +23,11 @@ def check_not_diverged(before: Mapping[str, Array], after: Mapping[str, Array], 
             raise diverged(f"The parameters {listing(changed)} stopped being finite in {when}.")
 
 
-def _census(params: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
-    return {id: tuple(map(int, pair)) for id, pair in jax.device_get(_count(dict(params))).items()}
+def _census(params: Mapping[str, Array]) -> dict[str, tuple[int, int]]:
+    """On the host, which compiles nothing and is asked only once an epoch."""
+    return {id: _count(np.asarray(value)) for id, value in params.items()}
 
 
-@jax.jit
-def _count(params: dict[str, Array]) -> dict[str, tuple[Array, Array]]:
-    return {id: (jnp.isinf(x).sum(), jnp.isnan(x).sum()) for id, x in params.items()}
+def _count(values: np.ndarray) -> tuple[int, int]:
+    odd = values[~np.isfinite(values)]
+    return int(np.isinf(odd).sum()), int(np.isnan(odd).sum())

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
+from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data.batch import Batch, Batches, as_batch
 from nerv_jax.decode.host_metrics import HostMetric, measured
@@ -30,6 +33,7 @@ from nerv_jax.formats.run_layout import TUNING
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.layers.base import Context
+from nerv_jax.layers.initialisers import halves
 from nerv_jax.model import Model
 from nerv_jax.optim.adapter import as_rule
 from nerv_jax.optim.schedule import EpochSchedule
@@ -133,6 +137,7 @@ class Trainer:
             clip_errors,
             (tuning or Tuning()).for_training(),
         )
+        self._first_opt_state = CachedJit(self._update.first_opt_state)
         self._use(TunedUpdate(self._update, self._devices.count, {}))
         self._evaluation = Pass(self._evaluate_batch, self._objective, self._devices, progress)
 
@@ -150,15 +155,15 @@ class Trainer:
     def init(self, key: Array, params: Mapping[str, Array] | None = None) -> TrainState:
         """A state with `params`, and the other parameters drawn; `state.drawn` lists those."""
         check_kind("key", key, jax.Array, "a random key, such as jax.random.key(0)")
-        draw_key, dropout_key = jax.random.split(key)
+        draw_key, dropout_key = halves(key)
         whole = self.network.init(draw_key, params)
         masters = whole.replace(self._checked(whole))
         drawn = tuple(id for id in whole if id not in (params or {}))
         if params and drawn and self._progress:
             print(f"Drawn afresh, as they were not given: {listing(drawn)}", file=sys.stderr)
-        step = jnp.zeros((), jnp.int32)
-        opt_state = self._rule.init(self._update.shown_to_rule(masters))
-        return TrainState(masters, opt_state, dropout_key, step, drawn=drawn)
+        return TrainState(
+            masters, self._first_opt_state(masters), dropout_key, _zero(), drawn=drawn
+        )
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         """One update; gives the new state and the batch's mean loss, without waiting for either.
@@ -174,9 +179,8 @@ class Trainer:
             if self._devices.everywhere:
                 moving, fixed = self._devices.private_copy((moving, fixed))
         data = self._devices.spread(self.network.wiring, data, lead=0)
-        moving, sums = self._one_step(moving, fixed, data)
-        state = dataclasses.replace(_moved(state, moving), key=fixed.key)
-        return state, sums[LOSS][0] / jnp.maximum(sums[LOSS][1], 1)
+        moving, loss = self._one_step(moving, fixed, data)
+        return dataclasses.replace(_moved(state, moving), key=fixed.key), loss
 
     def epoch(
         self, state: TrainState, train: Iterable[Batch], valid: Iterable[Batch] | None = None
@@ -302,8 +306,12 @@ class Trainer:
         return self._devices.private_copy(fixed) if self._devices.everywhere else fixed
 
     def _use(self, tuned: TunedUpdate) -> None:
+        def one_step(*arguments: Any) -> tuple[StepState, Array]:
+            moving, sums = tuned(*arguments)
+            return moving, sums[LOSS][0] / jnp.maximum(sums[LOSS][1], 1)
+
         self._tuned = tuned
-        self._one_step = jax.jit(tuned, out_shardings=self._devices.everywhere)
+        self._one_step = CachedJit(one_step, out_shardings=self._devices.everywhere)
         self._training = Pass(tuned, self._objective, self._devices, self._progress)
 
     def _epoch(
@@ -370,7 +378,7 @@ class Trainer:
             state = dataclasses.replace(state, opt_state=opt_state, params=kept)
         check_not_diverged(before, state.params, f"epoch {state.epoch + 1}")
         result = None if valid is None else self.evaluate(self.model(state).params, valid)
-        if result and not jnp.isfinite(result.loss):
+        if result and not math.isfinite(result.loss):
             raise diverged(f"The validation loss is {result.loss} after epoch {state.epoch + 1}.")
         metrics = tally.means()
         report = Report(
@@ -385,13 +393,15 @@ class Trainer:
         history = History([*state.history, report])
         average = state.average
         if average is None and self._schedule.starts_averaging(self._monitor.costs(history)):
-            average = Average(state.params, jnp.zeros((), jnp.int32))
+            average = Average(state.params, _zero())
         return dataclasses.replace(
             state, history=history, position=Position(), average=average
         ), report
 
     def _parts(self, state: TrainState) -> tuple[StepState, EpochConstants]:
-        if self.network.objection and (isinstance(state.step, jax.core.Tracer) or not state.step):
+        if self.network.objection and (
+            isinstance(state.step, jax.core.Tracer) or not int(state.step)
+        ):
             raise WiringError(self.network.objection)
         moving = StepState(state.params, state.opt_state, state.step, state.carry, state.average)
         return moving, EpochConstants(state.key, self._rate_scale(state), state.epoch)
@@ -409,6 +419,10 @@ class Trainer:
         with tuning.products():
             _, (sums, carry) = self._objective(params, data, moving.carry, Context(tuning))
         return moving._replace(carry=carry), sums
+
+
+def _zero() -> Array:
+    return jax.device_put(np.int32(0))
 
 
 def _moved(state: TrainState, moving: StepState) -> TrainState:

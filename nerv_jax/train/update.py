@@ -93,6 +93,9 @@ class Update:
         average = moving.average and self._averaged(moving.average, moved)
         return StepState(moved, opt_state, moving.step + 1, carry, average), sums
 
+    def first_opt_state(self, params: ParamRepo) -> Any:
+        return self.rule.init(self.shown_to_rule(params))
+
     def keeping_frozen(self, old: ParamRepo, new: ParamRepo) -> ParamRepo:
         """`new`, with the frozen parameters of `old`."""
         return old.map(lambda id, value: value if id in self.frozen else new[id])

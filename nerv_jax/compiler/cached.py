@@ -1,0 +1,152 @@
+"""`jax.jit` for the library's own programs, which are kept on disk and can be compiled ahead.
+
+JAX's own disk cache is one setting for the whole process, so it is the user's. It also lacks the
+processor in its key, and never repairs an entry.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import platform
+import re
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+from jax.extend import core
+from llvmlite import binding as llvm
+
+from nerv_jax.files import cache
+
+# Such a call holds an address in this process.
+_CALLS_PYTHON = re.compile(r"custom_call @\w*(callback|CustomSPMDPartitioning)")
+# JAX's settings that reach the compiler by another way than the program's text.
+_COMPILER_SETTING = re.compile("optimiz|effort|fitting|remat_opt|shardy|pgle|profile_version")
+_DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+
+with jax.ensure_compile_time_eval():
+    _NO_TRACE = core.find_top_trace(())
+
+
+class CachedJit:
+    """`function` of positional arguments, of which the first `static` are hashable settings."""
+
+    def __init__(self, function: Callable[..., Any], static: int = 0, **options: Any) -> None:
+        # With unused arguments left out, the text would not say which ones the program takes.
+        self._jitted = jax.jit(function, static_argnums=range(static), keep_unused=True, **options)
+        self._static = static
+        self._programs: weakref.WeakKeyDictionary[Any, dict[Any, Future[Any]]]
+        self._programs = weakref.WeakKeyDictionary()
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.prepared(*arguments)(*arguments)
+
+    def prepared(self, *arguments: Any) -> Callable[..., Any]:
+        """The function for arguments of these types. It is compiled on another thread, and its
+        first call waits for that."""
+        leaves = jax.tree.leaves(arguments[self._static :])
+        if _is_for_jax_alone(leaves):
+            return self._jitted
+        traced = self._jitted.trace(*arguments)
+        placed = [x.sharding if getattr(x, "committed", False) else None for x in leaves]
+        place = (jax.default_device.value, *placed)
+        programs = self._programs.setdefault(traced.jaxpr, {})
+        if place not in programs:
+            programs[place] = _started(traced, place)
+        return functools.partial(self._call, programs, place, programs[place])
+
+    def _call(self, programs: dict[Any, Any], place: Any, own: Future[Any], *arguments: Any) -> Any:
+        if own.exception():
+            programs.pop(place, None)  # as after a lack of memory, the next call tries again
+        return own.result()(*arguments[self._static :])
+
+
+def cached_jit(static: int = 0) -> Callable[[Callable[..., Any]], CachedJit]:
+    """`CachedJit` as a decorator."""
+    return functools.partial(CachedJit, static=static)
+
+
+def _is_for_jax_alone(leaves: list[Any]) -> bool:
+    return (
+        core.find_top_trace(()) is not _NO_TRACE
+        or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        or any(getattr(jax.config, name) for name in _DEBUGGING)
+        or jax.process_count() > 1
+    )
+
+
+def _started(traced: Any, place: tuple[Any, ...]) -> Future[Any]:
+    lowered = traced.lower()  # which also loads the kernels that it calls
+    worker = ThreadPoolExecutor(1, "nerv-jax-compiler")
+    try:
+        return worker.submit(_compiled, lowered, _key(traced, lowered, place))
+    finally:
+        worker.shutdown(wait=False)
+
+
+def _key(traced: Any, lowered: Any, place: tuple[Any, ...]) -> str | None:
+    """None for a program that is not ours to keep."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is not None:
+        return None
+    if not settings["jax_enable_compilation_cache"] or cache.folder() is None:
+        return None
+    if _CALLS_PYTHON.search(text := lowered.as_text()):
+        return None
+    return cache.key_of(
+        text,
+        traced.jaxpr.in_avals,
+        traced.jaxpr.out_avals,
+        [where and (where, _ids(where)) for where in place],
+        [(device, device.device_kind, device.client.platform_version) for device in jax.devices()],
+        _processor(),
+        (jax.__version__, jaxlib.__version__, os.environ.get("XLA_FLAGS")),
+        sorted(item for item in settings.items() if _COMPILER_SETTING.search(item[0])),
+    )
+
+
+@functools.cache
+def _processor() -> tuple[object, ...]:
+    """What XLA looks at, also on a machine that the native loop does not know."""
+    features = None
+    with contextlib.suppress(RuntimeError):  # LLVM cannot list those of every processor
+        features = llvm.get_host_cpu_features().flatten()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return platform.system(), platform.machine(), llvm.get_host_cpu_name(), features, cores
+
+
+def _ids(where: Any) -> list[int]:
+    """The order of a mesh's devices, which its `repr` leaves out."""
+    devices = getattr(getattr(where, "mesh", None), "devices", None)
+    return [] if devices is None else [device.id for device in devices.flat]
+
+
+def _compiled(lowered: Any, key: str | None) -> Any:
+    if key and (entry := cache.read(key)):
+        with contextlib.suppress(Exception):  # whatever XLA refuses, it can compile again
+            return _loaded(lowered, entry)
+    compiled = lowered.compile()
+    if key:
+        with contextlib.suppress(Exception):  # not every program and device can be written out
+            cache.write(key, _entry(compiled))
+    return compiled
+
+
+def _entry(compiled: Any) -> bytes:
+    devices = compiled.runtime_executable().local_devices()
+    header = json.dumps([devices[0].platform, [device.id for device in devices]])
+    return header.encode() + b"\n" + serialize_executable.serialize(compiled)[0]
+
+
+def _loaded(lowered: Any, entry: bytes) -> Any:
+    header, _, program = entry.partition(b"\n")
+    kind, ids = json.loads(header)
+    devices = {device.id: device for device in jax.devices(kind)}
+    return serialize_executable.deserialize_and_load(
+        program, lowered.in_tree, lowered.out_tree, kind, [devices[id] for id in ids]
+    )
