@@ -29,7 +29,7 @@ _CALLS_PYTHON = re.compile(r"custom_call @\w*(callback|CustomSPMDPartitioning)")
 _COMPILER_SETTING = re.compile("optimiz|effort|fitting|remat_opt|shardy|pgle|profile_version")
 _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():
     _NO_TRACE = core.find_top_trace(())
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.compiler.opening import flattened
 from nerv_jax.compiler.quantising import narrowed
 from nerv_jax.compiler.rules.table import part_types
@@ -58,7 +59,7 @@ class PackedStep:
         self.kernel = planned(self.program, target, keeps_weights=True)
         self._fixed = [part for part in self.sources if part.value not in step.varying]
         self._made = [part for part in self._fixed if part.value in step.makers]
-        self._derive = jax.jit(self._derived)
+        self._derive = CachedJit(self._derived)
 
     @functools.cached_property
     def entry(self) -> machine.Entry:
@@ -68,7 +69,7 @@ class PackedStep:
         """The kernel's arguments, with None for the states and the frames."""
         given = paired(self._whole.constants, constants)
         given |= {p.value: p.value.literal for p in self._fixed if p.value.literal is not None}
-        with jax.ensure_compile_time_eval():  # they are kept, and may be asked for in a trace
+        with jax.core.eval_context():  # they are kept, and may be asked for in a trace
             known = paired(self._made, self._derive(constants) if self._made else ())
             known |= {part: part.of(given[part.value]) for part in self._fixed if part not in known}
         return [

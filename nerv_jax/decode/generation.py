@@ -1,13 +1,12 @@
 """`generate`: the search, for any network that feeds its own output back."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, lax
 
+from nerv_jax.compiler.cached import cached_jit
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.decode.beam import Task, beam_search
 from nerv_jax.decode.choice import Search
@@ -201,7 +200,7 @@ def _prompts(
     return given
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@cached_jit(static=2)
 def _continued(decoder: Stepwise, steps: int, params: Params, task: Task) -> Array:
     batch = len(task.limits)
 
