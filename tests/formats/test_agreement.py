@@ -129,10 +129,10 @@ KERAS = {
         "norm over the axis",
     ),
     "other weights": (
-        lambda k: [k.Dense(2), k.BatchNormalization()],
+        lambda k: [k.Dense(2), k.GroupNormalization(1)],
         None,
         [FC],
-        "their 'layers/b",
+        "their 'layers/g",
     ),
 }
 

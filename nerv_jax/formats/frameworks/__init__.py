@@ -48,7 +48,8 @@ def import_weights(
 
     `source` is a PyTorch module, state dict or nested checkpoint, linen variables, an NNX module or
     state, a Keras model, or a file of one of these. Layers find their modules by name, or else by
-    shape; `names` (our layer to their module) settles what is ambiguous.
+    shape; `names` (our layer to their module) settles what is ambiguous. A batch norm is folded
+    into the layer beside it, which `names={"conv": "conv+bn"}` tells where the source does not.
 
     A weight without a counterpart is an error, and so is any difference that the source shows,
     unless `exclude` names the layer, ours or theirs. `strict=False` takes the layers that match,
@@ -58,13 +59,14 @@ def import_weights(
     found = sources.read_source(source)
     if all(id.endswith("/value") for id in found.arrays):  # as Orbax saves an NNX state
         found = found._replace(arrays={id[: -len("/value")]: x for id, x in found.arrays.items()})
-    found = found._replace(arrays=_with_trained_matrices(found.arrays))
+    found = found._replace(arrays=sources.without_weight_norm(_with_trained_matrices(found.arrays)))
     pairs, missing, unused = pairing.pair(
         "import_weights", network, found, names or {}, Exclusions(exclude), strict=strict
     )
     values: Weights = {}
     for part, module in pairs.items():
         for slot, value in (part.read(module, fill_bias=True) or {}).items():
+            value = value.reshape(network.param_shapes[part.ids[slot]])
             if not np.array_equal(values.setdefault(part.ids[slot], value), value, equal_nan=True):
                 raise ParamError(
                     f"Layer {part.name!r} shares {part.ids[slot]!r} with another layer, but "
@@ -181,7 +183,8 @@ def _new_state_dict(
 
 def _is_in_pytorch(part: Part) -> bool:
     activation = part.settings.get("activation", "tanh")
-    return part.kind != layouts.RESET_FIRST and activation in ("tanh", "relu")
+    is_plain = part.kind != layouts.RESET_FIRST and "peepholes" not in part.shapes
+    return is_plain and activation in ("tanh", "relu")
 
 
 def _weights(network: Network, params: Mapping[str, Any], part: Part) -> Weights:

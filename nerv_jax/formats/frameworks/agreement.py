@@ -21,7 +21,9 @@ _Pair = tuple[Step, Step]  # ours and theirs
 
 def check_settings(part: Part, module: Module, *, strict: bool) -> None:
     """Refuse a setting that differs; if `strict`, also one that is unknown or only presumed."""
-    for name, ours in part.settings.items():
+    if part.kind == "Conv1d":
+        _check_convolution(part, module, strict=strict)
+    for name, ours in part.settings.items() if part.kind != "Conv1d" else ():
         theirs = module.settings.get(name, ours)
         if not _equal(name, ours, theirs):
             can_change = part.kind in ("RNN", "LayerNorm")
@@ -46,6 +48,32 @@ def check_settings(part: Part, module: Module, *, strict: bool) -> None:
         raise ParamError(
             f"{module.title} has {', '.join(unknown)}, which our {part.name!r} is not known to "
             f"compute. If the outputs do not depend on it, {_UNCHECKED}"
+        )
+
+
+def _check_convolution(part: Part, module: Module, *, strict: bool) -> None:
+    for name in ("stride", "groups", "dilation"):
+        ours = part.settings[name]
+        theirs = module.settings.get(name, ours)
+        if theirs != ours and (name != "dilation" or part.shapes["weight"][0] > 1):
+            repair = "Give the layer that value."
+            if name == "stride":
+                repair = "Our layers give a frame for each frame; onnx_model takes a whole graph."
+            raise ParamError(
+                f"{module.title} has {name}={theirs!r} and our {part.name!r} has {ours!r}, so "
+                f"their outputs would differ. {repair}"
+            )
+    ours, reach = part.settings["padding"], sum(part.settings["padding"])
+    named = {"causal": (reach, 0), "same": (reach // 2, reach - reach // 2), "valid": (0, 0)}
+    theirs = module.settings.get("padding") or ours
+    theirs = named.get(theirs, theirs) if isinstance(theirs, str) else tuple(theirs)
+    theirs = (theirs[0], reach - theirs[0]) if theirs[-1] is None else theirs
+    if strict and theirs != ours:
+        repairs = {named["causal"]: "Give it causal=True.", named["same"]: "Give it causal=False."}
+        raise ParamError(
+            f"{module.title} has the padding {theirs!r} and our {part.name!r} has {ours!r} frames "
+            "before and after a sequence, so their outputs would differ. "
+            + repairs.get(theirs, f"If other frames at the ends will do, {_UNCHECKED}")
         )
 
 

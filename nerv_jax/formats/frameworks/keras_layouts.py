@@ -16,22 +16,27 @@ _SIGNS = {
     "recurrent_kernel": ("kernel", "recurrent_kernel", "bias"),
     "embeddings": ("embeddings",),
     "gamma": ("gamma", "beta"),
+    "depthwise_kernel": ("depthwise_kernel", "bias"),
 }
 
 
 def keras_layers(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterator[Module]:
-    """Recurrent layers, embeddings and layer norms."""
+    """Recurrent layers, embeddings, layer norms and depthwise convolutions."""
     for id in arrays:
         path, _, sign = id.rpartition("/")
-        if sign not in _SIGNS or f"{path}/moving_mean" in arrays:
-            continue
-        own = {
-            name: arrays[f"{path}/{name}"] for name in _SIGNS[sign] if f"{path}/{name}" in arrays
-        }
         known, reverse = settings.get(id, {}), None
+        is_depthwise = (sign, known.get("class")) == ("kernel", "DepthwiseConv1D")
+        if not (sign in _SIGNS or is_depthwise) or f"{path}/moving_mean" in arrays:
+            continue
+        names = _SIGNS.get(sign, (sign, "bias"))
+        own = {name: arrays[f"{path}/{name}"] for name in names if f"{path}/{name}" in arrays}
         defaults: dict[str, Any] = {}
         if sign == "embeddings":
             readings = {"Embedding": {"weight": own[sign]}}
+        elif is_depthwise or sign == "depthwise_kernel":
+            weight = own[sign].reshape(len(own[sign]), 1, -1) if own[sign].ndim == 3 else None
+            bias = {"bias": own["bias"]} if "bias" in own else {}
+            readings = {} if weight is None else {"Conv1d": {"weight": weight, **bias}}
         elif sign == "gamma":
             slots = {"gamma": "scale", "beta": "bias"}
             is_ours = "LayerNorm" in known.get("class", "LayerNorm") and not known.get(

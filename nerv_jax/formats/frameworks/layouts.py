@@ -1,4 +1,4 @@
-"""How PyTorch and Flax lay out embeddings, linear layers, norms and recurrent cells.
+"""How PyTorch and Flax lay out embeddings, linear layers, convolutions, norms and cells.
 
 Every gate order is ours already: i, f, g, o and r, z, n.
 """
@@ -47,6 +47,7 @@ class Module:
     settings: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     rank: tuple[str, int] | None = None
+    is_batch_norm: bool = False
 
     @property
     def name(self) -> str:
@@ -61,24 +62,34 @@ class Module:
     def as_layer(self) -> str:
         """For messages: the layer of ours that it would fit."""
         kind, weights = next(iter(self.readings.items()))
-        if "input_weight" in weights:
+        options = ["reset_after=False"] * (kind == RESET_FIRST)
+        if kind == "Conv1d":
+            size, stripe, width = weights["weight"].shape
+            groups = width if self.is_batch_norm else self.settings.get("groups", 1)
+            sizes = [stripe * groups, width, size]
+            options += [f"groups={groups}"] * (groups != 1)
+        elif "input_weight" in weights:
             sizes = [
                 len(weights["input_weight"]),
                 len(weights.get("projection", weights["recurrent_weight"])),
             ]
         else:
             sizes = list(weights.get("weight", weights.get("scale", np.empty(0))).shape)
-        options = ["reset_after=False"] * (kind == RESET_FIRST)
+        options += ["peepholes=True"] * ("peepholes" in weights)
         options += ["reverse=True"] * bool(self.reverse)
-        return f"{kind.partition('(')[0]}({', '.join(map(str, [*sizes, *options]))})"
+        layer = f"{kind.partition('(')[0]}({', '.join(map(str, [*sizes, *options]))})"
+        if self.is_batch_norm:
+            return f"a batch norm that no layer beside it is known to take in, and so {layer}"
+        norm = self.settings.get("batch_norm")
+        return f"{layer} with a bias, once {norm!r} is folded in" if norm else layer
 
 
 def torch_arrays(prefix: str, suffix: str, kind: str, weights: Weights) -> Weights:
     """Our weights under the ids of a PyTorch module: `<prefix>weight_ih<suffix>` and so on."""
     if kind == "LayerNorm":
         return {prefix + slot.replace("scale", "weight"): x for slot, x in weights.items()}
-    if kind in ("Embedding", "Affine"):
-        weight = weights["weight"].T if kind == "Affine" else weights["weight"]
+    if kind in ("Embedding", "Affine", "Conv1d"):
+        weight = weights["weight"] if kind == "Embedding" else weights["weight"].T
         return {prefix + slot: value for slot, value in (weights | {"weight": weight}).items()}
     recurrent_bias = np.zeros_like(weights["bias"])
     if kind == "GRU":
@@ -117,22 +128,24 @@ def _under(ids: Mapping[str, str], kind: str, weights: Weights) -> Weights:
     return {ids[slot]: value for slot, value in weights.items()}
 
 
-def plain_layers(arrays: Mapping[str, np.ndarray]) -> Iterator[Module]:
-    """Embeddings and linear layers."""
+def plain_layers(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterator[Module]:
+    """Embeddings, linear layers and convolutions."""
     for id, weight in arrays.items():
         found = re.fullmatch(r"(|.*[./])(weight|kernel|embedding)", id)
-        if not found or weight.ndim != 2:
+        if not found or weight.ndim not in (2, 3):
             continue
         prefix, name = found.groups()
         has_bias = name != "embedding" and f"{prefix}bias" in arrays
         bias = {"bias": arrays[f"{prefix}bias"]} if has_bias else {}
         readings = {}
-        if name != "embedding":
-            readings["Affine"] = {"weight": weight.T if name == "weight" else weight, **bias}
-        if name != "kernel" and not has_bias:
+        if name != "embedding" and "Transpose" not in settings.get(id, {}).get("class", ""):
+            kind = "Affine" if weight.ndim == 2 else "Conv1d"
+            readings[kind] = {"weight": weight.T if name == "weight" else weight, **bias}
+        if name != "kernel" and not has_bias and weight.ndim == 2:
             readings["Embedding"] = {"weight": weight}
         stored = partial(torch_arrays, prefix, "") if name == "weight" else partial(_flax_plain, id)
-        yield Module(prefix[:-1], (id, *(prefix + slot for slot in bias)), readings, stored)
+        if readings:
+            yield Module(prefix[:-1], (id, *(prefix + slot for slot in bias)), readings, stored)
 
 
 def _flax_plain(id: str, kind: str, weights: Weights) -> Weights:

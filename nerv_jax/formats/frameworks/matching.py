@@ -19,6 +19,8 @@ _KINDS = {
     layers.GRU: "GRU",
     layers.RNN: "RNN",
     layers.LayerNorm: "LayerNorm",
+    layers.Conv1d: "Conv1d",
+    layers.CausalConv: "Conv1d",
 }
 
 
@@ -67,8 +69,12 @@ def parts_of(
         is_pair = isinstance(layer, layers.Bidirectional)
         cell = layer.cell if isinstance(layer, layers.Bidirectional) else layer
         shapes = {slot: spec.shape for slot, spec in cell.param_specs().items()}
-        if type(cell) not in _KINDS or "weight1" in shapes or "peepholes" in shapes:
+        if type(cell) not in _KINDS or "weight1" in shapes:
             continue
+        if isinstance(cell, layers.CausalConv):
+            if is_pair or cell.reverse:
+                continue
+            shapes["weight"] = cell.size, 1, cell.dim
         for way in ("forward.", "backward.") if is_pair else ("",):
             yield Part(
                 full,
@@ -85,6 +91,11 @@ def parts_of(
 def _settings(layer: layers.Layer) -> dict[str, Any]:
     if isinstance(layer, layers.LSTM | layers.GRU):
         return {"activation": "tanh", "recurrent_activation": "sigmoid"}
+    if isinstance(layer, layers.CausalConv):
+        layer = layers.Conv1d(layer.dim, layer.dim, layer.size, groups=layer.dim)
+    if isinstance(layer, layers.Conv1d):
+        padding = -layer.offsets[0], layer.offsets[-1]
+        return {"stride": 1, "dilation": layer.dilation, "groups": layer.groups, "padding": padding}
     return {
         name: getattr(layer, name) for name in ("activation", "epsilon") if hasattr(layer, name)
     }
@@ -96,7 +107,7 @@ def check_names(parts: list[Part], names: Mapping[str, str]) -> None:
     for layer in names:
         if layer not in known:
             raise MissingKeyError(
-                f"names= has {layer!r}, which is no embedding, affine, LSTM (without peepholes), "
+                f"names= has {layer!r}, which is no embedding, affine, convolution, LSTM, "
                 f"GRU, RNN or LayerNorm layer of the network.{nearest(layer, known)}"
             )
 

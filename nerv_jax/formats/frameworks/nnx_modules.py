@@ -11,7 +11,7 @@ from nerv_jax.formats.flow import CELL, CODE, INPUT, WEIGHTS, Flow
 from nerv_jax.layers.activations import ACTIVATIONS
 
 _CELLS = ("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell")
-_COVERED = (*_CELLS, "Linear", "Embed", "LayerNorm")
+_COVERED = (*_CELLS, "Linear", "Embed", "LayerNorm", "Conv", "BatchNorm")
 _WIRED = ("Sequential", "RNN", "Bidirectional")
 _PROBE = np.array([[[-20, -2, -0.5, 0], [0.25, 1, 3, 20]], [[7, -1, 2, 0.5], [-3, 1, 0, 4]]], "f")
 
@@ -71,7 +71,23 @@ def _settings(module: Any) -> dict[str, Any]:
         own["epsilon"] = module.epsilon
         axes = {name: getattr(module, name) for name in ("reduction_axes", "feature_axes")}
         unknown += [f"{name}={x}" for name, x in axes.items() if x not in (-1, (-1,), [-1])]
+    elif kind == "BatchNorm":
+        own["epsilon"] = module.epsilon
+        unknown += [f"axis={module.axis}"] * (module.axis != -1)
+    elif kind == "Conv":
+        sizes = {"stride": module.strides, "dilation": module.kernel_dilation}
+        own |= {name: int(np.max(size or 1)) for name, size in sizes.items()}
+        own |= {"groups": module.feature_group_count, "padding": _padding(module.padding)}
+        unknown += ["input_dilation"] * bool(np.max(module.input_dilation or 1) > 1)
+        unknown += ["a mask"] * (module.mask is not None)
     return own | {"unknown": unknown}
+
+
+def _padding(padding: Any) -> str | tuple[int, int]:
+    if isinstance(padding, str):
+        return padding.lower()
+    ends = np.ravel(padding if isinstance(padding, int) else padding[0]).tolist()
+    return ends[0], ends[-1]
 
 
 def _function(function: Any) -> str:

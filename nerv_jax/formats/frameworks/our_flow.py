@@ -17,6 +17,10 @@ _WORDS = {
     layers.Concat: "concat", layers.Product: "product",
     layers.SoftmaxCrossEntropy: LOSS_OF_LOGITS, layers.CTC: LOSS_OF_LOGITS,
 }  # fmt: skip
+# The frameworks have no layer for these, and many ways to write them.
+_SPELT_AS_CODE = (
+    layers.Lambda, layers.Recurrent, layers.Penalty, layers.STFT, layers.ISTFT, layers.MelBank,
+)  # fmt: skip
 
 
 def flow_of(network: Network) -> Flow:
@@ -49,7 +53,7 @@ def _network(flow: Flow, network: Network, prefix: str, inputs: Sequence[int]) -
 
 def _halves(flow: Flow, step: int, widths: Sequence[int] = (1, 1)) -> list[int]:
     """The two directions, if `step` joins them and `widths` part them again."""
-    does, _, inputs, _ = flow.steps[step]
+    does, _, inputs, *_ = flow.steps[step]
     is_pair = does == "concat" and [flow.steps[own].does for own in inputs] == [CELL, CELL]
     return list(inputs) if is_pair and list(widths) == [widths[0]] * 2 else []
 
@@ -62,7 +66,8 @@ def _layer(flow: Flow, layer: layers.Layer, name: str, inputs: list[int]) -> int
         ends = zip(("last", "first"), _halves(flow, inputs[0]), strict=True)
         return flow.add("concat", name, *(flow.add(mode, name, half) for mode, half in ends))
     if layer.param_specs():
-        return flow.add(CELL if isinstance(layer, layers.Cell) else WEIGHTS, name, *inputs)
+        is_cell = isinstance(layer, layers.Cell) and not isinstance(layer, layers.CausalConv)
+        return flow.add(CELL if is_cell else WEIGHTS, name, *inputs)
     return flow.add(_does(layer), name, *(inputs[:1] if isinstance(layer, layers.Loss) else inputs))
 
 
@@ -76,5 +81,5 @@ def _does(layer: layers.Layer) -> str:
     if isinstance(layer, layers.Loss):
         return "identity"
     is_ours = type(layer).__module__.startswith("nerv_jax.")
-    is_code = isinstance(layer, layers.Lambda | layers.Recurrent | layers.Penalty) or not is_ours
+    is_code = isinstance(layer, _SPELT_AS_CODE) or not is_ours
     return CODE if is_code else type(layer).__name__

@@ -10,7 +10,7 @@ import numpy as np
 
 from nerv_jax.errors import ParamError, listing
 from nerv_jax.formats.flow import CELL
-from nerv_jax.formats.frameworks import agreement, layouts, matching, our_flow
+from nerv_jax.formats.frameworks import agreement, batch_norms, layouts, matching, our_flow
 from nerv_jax.formats.frameworks.exclusions import Exclusions
 from nerv_jax.formats.frameworks.keras_layouts import keras_layers
 from nerv_jax.formats.frameworks.layouts import Module, Settings
@@ -42,12 +42,15 @@ def pair(
     *,
     strict: bool,
 ) -> Pairing:
-    """The pairs, unless anything differs or is left over. `function` is for messages."""
+    """The pairs, unless anything differs or is left over. Only an import folds batch norms."""
     flow = our_flow.flow_of(network)
     their_ids = sorted([*source.arrays, *source.unread])
     steps = (step.name for step in (*flow.steps, *source.flow.steps))
     excluded.check_used([*network.param_shapes, *network.layers, *their_ids, *steps])
     modules = [m for m in _modules(source, strict) if not excluded.covers(m.name, *m.ids)]
+    their_flow = source.flow
+    if function == "import_weights":
+        modules, their_flow, names = batch_norms.folded(modules, their_flow, names, network.layers)
     pairs = matching.match(chosen_parts(network, names, excluded), modules, names)
     for part, module in pairs.items():
         agreement.check_settings(part, module, strict=strict)
@@ -64,7 +67,7 @@ def pair(
         raise error if pairs else ParamError(f"No weight at all has a counterpart: {error}")
     if strict:
         by_name = {part.name: module.name for part, module in pairs.items()}
-        agreement.check_flows(flow, source.flow, by_name, excluded)
+        agreement.check_flows(flow, their_flow, by_name, excluded)
     return Pairing(pairs, missing, unused)
 
 
@@ -83,11 +86,18 @@ def unexcused(network: Network, ids: tuple[str, ...], excluded: Exclusions) -> l
 
 
 def _modules(source: Source, strict: bool) -> list[Module]:
-    """The flow knows a cell's direction best, as an earlier one may have reversed its input."""
+    """The flow knows directions and padding best, as an earlier step may reverse or pad."""
     cells = [step for step in source.flow.steps if step.does == CELL and strict]
     ways = {step.name: step.reverse for step in cells if step.reverse is not None}
-    modules = find_modules(source.arrays, source.settings)
-    return [dataclasses.replace(m, reverse=ways.get(m.name, m.reverse)) for m in modules]
+    padded = {step.name: {"padding": step.padding} for step in source.flow.steps if step.padding}
+    return [
+        dataclasses.replace(
+            m,
+            reverse=ways.get(m.name, m.reverse),
+            settings={**m.settings, **padded.get(m.name, {})},
+        )
+        for m in find_modules(source.arrays, source.settings)
+    ]
 
 
 def find_modules(arrays: Mapping[str, np.ndarray], settings: Settings) -> list[Module]:
@@ -97,8 +107,9 @@ def find_modules(arrays: Mapping[str, np.ndarray], settings: Settings) -> list[M
     for module in itertools.chain(
         layouts.torch_cells(arrays),
         layouts.flax_cells(arrays),
+        batch_norms.batch_norms(arrays, settings),
         keras_layers(arrays, settings),
-        layouts.plain_layers(arrays),
+        layouts.plain_layers(arrays, settings),
         layouts.layer_norms(arrays, settings),
     ):
         if used.isdisjoint(module.ids):

@@ -78,6 +78,21 @@ def weight_dropped(arrays: Weights) -> dict[str, str]:
     return plain
 
 
+def without_weight_norm(arrays: Weights) -> Weights:
+    """With one array for each weight that PyTorch keeps as lengths and directions."""
+    plain = dict(arrays)
+    for id, lengths in arrays.items():
+        found = re.fullmatch(r"(|.*[./])(weight_g|parametrizations\.weight\.original0)", id)
+        other = id[:-1] + ("v" if id.endswith("g") else "1")
+        if found and other in arrays and lengths.ndim in (0, arrays[other].ndim):
+            directions = arrays[other].astype(np.promote_types(arrays[other].dtype, np.float32))
+            axes = tuple(k for k, size in enumerate(lengths.shape) if size == 1) or None
+            norms = np.sqrt(np.square(directions).sum(axes, keepdims=True))
+            plain[f"{found[1]}weight"] = directions * (lengths.astype(norms.dtype) / norms)
+            del plain[id], plain[other]
+    return plain
+
+
 def torch_tensors(source: Any) -> dict[str, Any] | None:
     """The tensors of a module, or at any depth of dicts and lists; None if there are none."""
     return (dict(_torch_leaves(source, "Tensor")) or None) if "torch" in sys.modules else None
@@ -103,9 +118,11 @@ def tied(source: Any) -> dict[str, str]:
 
 
 def pytree(source: Any) -> Any:
-    """An NNX module's parameters, or else `source` itself."""
+    """An NNX module's parameters and running statistics, or else `source` itself."""
     nnx = sys.modules.get("flax.nnx")
-    return nnx.state(source, nnx.Param) if nnx and isinstance(source, nnx.Module) else source
+    if nnx and isinstance(source, nnx.Module):
+        return nnx.state(source, nnx.Any(nnx.Param, nnx.BatchStat))
+    return source
 
 
 def _from_torch(tensor: Any) -> np.ndarray:

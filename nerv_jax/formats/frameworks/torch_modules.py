@@ -9,13 +9,14 @@ from operator import attrgetter
 from typing import Any
 
 from nerv_jax.formats.flow import CELL, CODE, HOOK, INPUT, WEIGHTS, Flow
-from nerv_jax.formats.frameworks import torch_axes
+from nerv_jax.formats.frameworks import torch_axes, torch_padding
 from nerv_jax.formats.frameworks.torch_axes import REDUCTIONS, Axes, axis_of, letter
 
 _CELLS = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
-_COVERED = (*_CELLS, "Linear", "Embedding", "LayerNorm")
+_COVERED = (*_CELLS, "Linear", "Embedding", "LayerNorm", "Conv1d", "BatchNorm1d")
 # Modules, functions and methods, by their names in lower case and without underscores.
 _SAME_AS_OURS = ("relu", "tanh", "sigmoid", "silu", "gelu", "softmax", "logsoftmax")
+_POOLS = {"adaptiveavgpool1d": "mean", "adaptivemaxpool1d": "max"}
 _JOINS = {"add": "sum", "iadd": "sum", "mul": "product", "imul": "product"}
 _KEEP_VALUES = (
     "identity", "view", "reshape", "flatten", "unflatten", "permute", "transpose", "swapaxes", "t",
@@ -38,8 +39,11 @@ def settings_of(models: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]
     """By id, the settings of a parameter's module. `models` are by their key in a checkpoint."""
     for key, model in models.items():
         for path, module in model.named_modules(remove_duplicate=False):
-            for id, _ in module.named_parameters(path, recurse=False, remove_duplicate=False):
-                yield f"{key}/{id}" if key else id, _settings(module)
+            held = module.named_parameters(recurse=False, remove_duplicate=False)
+            names = {name for name, _ in chain(held, module.named_buffers(recurse=False))}
+            settings = _settings(module)
+            for id in (_joined(path, name) for name in {*names, "weight"}):  # which may be normed
+                yield f"{key}/{id}" if key else id, settings
 
 
 def flow_of(models: Mapping[str, Any]) -> Flow:
@@ -72,8 +76,12 @@ def _settings(module: Any) -> dict[str, Any]:
     own: dict[str, Any] = {"class": kind or type(module).__name__}
     if kind in ("RNN", "RNNCell"):
         own["activation"] = module.nonlinearity
-    elif kind == "LayerNorm":
+    elif kind in ("LayerNorm", "BatchNorm1d"):
         own["epsilon"] = module.eps
+    elif kind == "Conv1d":
+        own |= {"stride": module.stride[0], "dilation": module.dilation[0], "groups": module.groups}
+        if module.padding_mode != "zeros" and any(torch_padding.of_convolution(module) or ()):
+            own["unknown"] = [f"padding_mode={module.padding_mode!r}"]
     elif kind == "Embedding" and module.max_norm is not None:
         own["unknown"] = [f"max_norm={module.max_norm}"]
     elif not kind:
@@ -113,11 +121,14 @@ def _covered_class(module: Any) -> str:
             is_weight_dropped or type(module).forward is stock.forward
         ):
             return name
-    return ""
+    return (
+        "Conv1d" if isinstance(module, nn.Conv1d) and torch_padding.of_convolution(module) else ""
+    )
 
 
 def _is_leaf(module: Any) -> bool:
-    if _covered_class(module) or "dropout" in type(module).__name__.lower():
+    is_convolution = isinstance(module, sys.modules["torch"].nn.Conv1d)  # not to try it in a trace
+    if is_convolution or _covered_class(module) or "dropout" in type(module).__name__.lower():
         return True
     is_stock = type(module).__module__.startswith("torch.nn.") and not _is_container(module)
     has_weights = any(True for _ in module.parameters(recurse=False))
@@ -189,6 +200,12 @@ class _Reader:
                 steps[node] = self.flow.add("last", name, inputs[0])
                 is_lstm = _covered_class(module.get_submodule(node.args[0].target)) == "LSTM"
                 states |= {node} if is_lstm else set()
+            elif word == "pad" and (ends := torch_padding.of_call(*node.args[1:], **node.kwargs)):
+                steps[node] = self.flow.add_padding(name, inputs[0], *ends)
+            elif word == "getitem" and torch_padding.cuts(
+                self.flow, inputs[0], node.args[1], given
+            ):
+                steps[node] = inputs[0]
             elif word in _ARITHMETIC and sorted(constants) == [False, True]:
                 does = f"{word} with a tensor that is no parameter"
                 steps[node] = self.flow.add(does, name, inputs[constants.index(False)])
@@ -218,7 +235,7 @@ class _Reader:
     def _is_learned(self, step: int) -> bool:
         """Whether weights have a part in its value."""
         for number in range(len(self._learned), step + 1):
-            does, _, inputs, _ = self.flow.steps[number]
+            does, _, inputs, *_ = self.flow.steps[number]
             self._learned.append(does in (WEIGHTS, CELL) or any(self._learned[x] for x in inputs))
         return self._learned[step]
 
@@ -236,9 +253,17 @@ class _Reader:
                 step = self.flow.add(CELL, name, step, reverse=reverse)
         if kind in _CELLS:
             return step
-        if any(True for _ in module.parameters()):
+        if kind == "Conv1d" and (ends := torch_padding.of_convolution(module)):
+            return self.flow.add_convolution(path, step, *ends)
+        if kind == "BatchNorm1d" and letter(axes, 1) in "tb":
+            return self.flow.add("a norm that is not over the features", path, step)
+        if kind == "BatchNorm1d" or any(True for _ in module.parameters()):
             return self.flow.add(WEIGHTS, path, step)
         word = _word(type(module).__name__)
+        if word in ("constantpad1d", "zeropad1d") and not module.value:
+            return self.flow.add_padding(path, step, *module.padding)
+        if word in _POOLS and module.output_size == 1 and letter(axes, -1) == "t":
+            return self.flow.add(_POOLS[word], path, step)
         if word.endswith("loss"):
             return self.flow.add(CODE, "")
         options = (getattr(module, option, None) for option in ("dim", "approximate"))
@@ -253,6 +278,8 @@ def _axes_after(module: Any, node: Any, word: str, axes: Axes) -> Axes:
     leaf = module.get_submodule(node.target)
     if (kind := _covered_class(leaf)) in _CELLS:
         return torch_axes.after_cell(leaf, kind)
+    if kind == "Conv1d":
+        return "bft"
     return "" if kind == "Embedding" or "flatten" in type(leaf).__name__.lower() else axes
 
 

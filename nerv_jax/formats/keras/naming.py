@@ -4,6 +4,7 @@ Keras 3 files a weight by class and number (`layers/lstm_1/cell/vars/0`), and ea
 name (`encoder/encoder/lstm_cell/kernel:0`). The config, where there is one, adds the settings.
 """
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,9 @@ _SLOTS = {
     "dense": ("kernel", "bias"),
     "embedding": ("embeddings",),
     "layernormalization": ("gamma", "beta"),
+    "batchnormalization": ("gamma", "beta", "moving_mean", "moving_variance"),
+    "conv1d": ("kernel", "bias"),
+    "depthwiseconv1d": ("depthwise_kernel", "bias"),
 }
 
 
@@ -54,7 +58,7 @@ def named_weights(
     noted = [id for id, (_, notes) in found.items() if notes]
     flow = flow_of(model) if model else unwired_flow(_weightless_classes(labels, shapes))
     if noted and flow.steps:
-        steps_as_json = [[does, name, list(inputs), way] for does, name, inputs, way in flow.steps]
+        steps_as_json = [[x.does, x.name, list(x.inputs), x.reverse] for x in flow.steps]
         found[min(noted)][1]["keras"]["flow"] = {"steps": steps_as_json, "outputs": flow.outputs}
     return found
 
@@ -144,6 +148,10 @@ def _slots(kind: str, shapes: list[tuple[int, ...]], config: dict[str, Any]) -> 
     slots = _SLOTS.get(kind, ())
     if kind == "layernormalization" and len(ranks) == 1 and not config.get("scale"):
         return ()
+    if kind == "batchnormalization":
+        has = [config.get(name, len(ranks) == 4) for name in ("scale", "center")]
+        slots = (*itertools.compress(slots, has), *slots[2:])
+        return slots if len(ranks) == len(slots) else ()
     return slots if len(ranks) <= len(slots) else ()
 
 

@@ -9,19 +9,25 @@ Config = dict[str, Any]  # a layer as Keras serialises it: `class_name` and `con
 CELLS = (
     "LSTM", "GRU", "SimpleRNN", "LSTMCell", "GRUCell", "SimpleRNNCell", "CuDNNLSTM", "CuDNNGRU",
 )  # fmt: skip
-FRAME_WISE = ("Dense", "Embedding", "LayerNormalization")
+CONVOLUTIONS = ("Conv1D", "DepthwiseConv1D")
+FRAME_WISE = ("Dense", "Embedding", "LayerNormalization", "BatchNormalization", *CONVOLUTIONS)
 _WRAPPERS = ("Bidirectional", "TimeDistributed", "RNN", "StackedRNNCells")
 _COMPARED = ("activation", "recurrent_activation", "epsilon", "go_backwards", "reset_after")
+_OF_CONVOLUTIONS = {
+    "strides": "stride", "dilation_rate": "dilation", "groups": "groups", "padding": "padding",
+}  # fmt: skip
 # The weights' shapes or the flow show these.
 _SHOWN = (
     "units", "input_dim", "output_dim", "use_bias", "center", "scale", "axis", "mask_zero",
     "return_sequences", "return_state", "merge_mode", "layer", "backward_layer", "cell", "cells",
+    "filters", "kernel_size", "depth_multiplier", "data_format", *_OF_CONVOLUTIONS,
 )  # fmt: skip
 # These concern training, speed, or how the input is given. LoRA is merged when a model is saved.
 _HARMLESS = re.compile(
     r"name|trainable|dtype|autocast|seed|(recurrent_)?dropout|unit_forget_bias|implementation"
     r"|unroll|use_cudnn|stateful|time_major|zero_output_for_mask|lora_(rank|alpha)|input_length"
     r"|(batch_)?(input_)?shape|\w+_(initializer|regularizer|constraint)"
+    r"|(renorm_)?momentum|synchronized"
 )
 
 
@@ -41,6 +47,10 @@ def settings_of(layer: Config, names: Collection[str]) -> dict[str, Any]:
     for own in _inwards(layer, names):
         config, notes["class"] = own.get("config", {}), class_of(own)
         notes |= {name: config[name] for name in (*_COMPARED, "axis") if name in config}
+        for name, ours in _OF_CONVOLUTIONS.items() if notes["class"] in CONVOLUTIONS else ():
+            if value := config.get(name):
+                value = value.get("items") if isinstance(value, dict) else value  # Keras 2's tuple
+                notes[ours] = value[0] if isinstance(value, list | tuple) and value else value
         if notes["class"] in (*CELLS, *FRAME_WISE, *_WRAPPERS):
             unknown += unknown_settings(own, (*_COMPARED, *_SHOWN))
         else:

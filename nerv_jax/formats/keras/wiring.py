@@ -153,6 +153,10 @@ def _frame_wise(flow: Flow, layer: Config, name: str, x: _Tensor) -> _Tensor:
     config, step = layer["config"], x.step
     if not _is_last_axis(config, x):
         step = flow.add(f"a norm over the axis {config['axis']}", f"{name}/axis", step)
+    if config.get("data_format") == "channels_first":
+        step = flow.add("channels_first", f"{name}/data_format", step)
+    if x.is_flipped and class_of(layer) in settings.CONVOLUTIONS:
+        step = flow.add("frames in reverse order", f"{name}/order", step)
     step = flow.add(WEIGHTS, name, step)
     step = flow.add(activation_name(config.get("activation")), f"{name}/activation", step)
     if config.get("mask_zero"):

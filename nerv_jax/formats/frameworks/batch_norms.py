@@ -1,0 +1,222 @@
+"""A batch norm outside training is a scale and a shift, which a neighbouring layer can take in."""
+
+import dataclasses
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from nerv_jax.errors import NervWarning, ParamError
+from nerv_jax.formats.flow import CELL, CODE, WEIGHTS, Flow
+from nerv_jax.formats.frameworks.layouts import Module, Settings, Weights
+
+# By the name of the variances: those of the means, scales and shifts, and the default epsilon.
+_SPELLINGS = {
+    "running_var": ("running_mean", "weight", "bias", 1e-5),
+    "var": ("mean", "scale", "bias", 1e-5),
+    "moving_variance": ("moving_mean", "gamma", "beta", 1e-3),
+}
+
+
+def batch_norms(arrays: Mapping[str, np.ndarray], settings: Settings) -> Iterator[Module]:
+    """Those of PyTorch, Flax and Keras, with their running statistics."""
+    for id in arrays:
+        found = re.fullmatch(rf"(|.*[./])({'|'.join(_SPELLINGS)})", id)
+        if not found:
+            continue
+        mean, scale, shift, epsilon = _SPELLINGS[found[2]]
+        prefix = re.sub(r"(^|/)batch_stats/", r"\1params/", found[1])  # linen keeps them apart
+        ids = [prefix + scale, prefix + shift, found[1] + mean, id]
+        epsilon = settings.get(id, {}).get("epsilon", epsilon)
+        own = tuple(x for x in (*ids, f"{prefix}num_batches_tracked") if x in arrays)
+        yield from batch_norm(prefix[:-1], own, list(map(arrays.get, ids)), epsilon)
+
+
+def batch_norm(
+    path: str, ids: tuple[str, ...], vectors: list[np.ndarray | None], epsilon: float
+) -> Iterator[Module]:
+    """From scales, shifts, means and variances, if they are such. It reads as a `Conv1d`."""
+    scale, shift, mean, variance = vectors
+    shapes = {x.shape for x in vectors if x is not None}
+    if mean is None or variance is None or variance.ndim != 1 or len(shapes) > 1:
+        return
+    if not (_wide(variance) + epsilon > 0).all():
+        return
+    factor = (1 if scale is None else _wide(scale)) / np.sqrt(_wide(variance) + epsilon)
+    offset = (0 if shift is None else _wide(shift)) - _wide(mean) * factor
+    weights = {"weight": _like(variance, factor[None, None]), "bias": _like(variance, offset)}
+    yield Module(path, ids, {"Conv1d": weights}, _refuse_export, is_batch_norm=True)
+
+
+class Folded(NamedTuple):
+    """A source without the norms that its other modules took in, and `names` to match."""
+
+    modules: list[Module]
+    flow: Flow
+    names: dict[str, str]
+
+
+def folded(
+    modules: list[Module], flow: Flow, names: Mapping[str, str], layers: Collection[str]
+) -> Folded:
+    """Fold each norm whose neighbour is known, unless one of our `layers` stands for it."""
+    plan = _Folding(modules, flow)
+    norms = {module.path: module for module in modules if module.is_batch_norm}
+    plain = dict(names)
+    for layer, text in names.items():
+        paths = text.split("+")
+        if len(rest := [path for path in paths if path not in norms]) == 1 and paths[1:]:
+            plain[layer], place = rest[0], paths.index(rest[0])
+            for path in (*reversed(paths[:place]), *paths[place + 1 :]):
+                plan.fold_as_told(norms.pop(path), rest[0], is_before=paths.index(path) < place)
+    for path, norm in norms.items():
+        if path not in plain.values() and (path not in layers or path in names):
+            plan.fold(norm)
+    return Folded(list(plan.modules.values()), plan.flow(), plain)
+
+
+class _Folding:
+    def __init__(self, modules: list[Module], flow: Flow) -> None:
+        self.modules = {(module.name, module.ids[0]): module for module in modules}
+        self._flow = flow
+        self._gone: set[int] = set()
+        self._calls, self._readers = defaultdict(list), defaultdict(list)
+        for number, step in enumerate(flow.steps):
+            if step.does in (WEIGHTS, CELL):
+                self._calls[step.name].append(number)
+            for own in step.inputs:
+                self._readers[own].append(number)
+
+    def flow(self) -> Flow:
+        def source(number: int) -> int:
+            return source(steps[number].inputs[0]) if number in self._gone else number
+
+        steps = self._flow.steps
+        kept = [step._replace(inputs=tuple(map(source, step.inputs))) for step in steps]
+        return Flow(kept, list(map(source, self._flow.outputs)))
+
+    def fold_as_told(self, norm: Module, path: str, *, is_before: bool) -> None:
+        if not self._fold(norm, self._at(path), is_before=is_before):
+            raise ParamError(
+                f"The batch norm {norm.title} cannot be folded into {path!r}. It must follow a "
+                "linear layer or a convolution of its width, or come before a linear layer or a "
+                "cell. Correct names=."
+            )
+
+    def fold(self, norm: Module) -> bool:
+        return self._fold_by_flow(norm) or self._fold_by_name(norm)
+
+    def _fold_by_flow(self, norm: Module) -> bool:
+        if len(calls := self._calls[norm.name]) != 1:
+            return False
+        source = self._flow.steps[calls[0]].inputs[0]
+        is_its_only_reader = self._readers[source] == calls and source not in self._flow.outputs
+        if is_its_only_reader and self._fold(norm, self._called([source]), is_before=False):
+            return True
+        readers = [] if calls[0] in self._flow.outputs else self._readers[calls[0]]
+        return self._fold(norm, self._called(readers), is_before=True)
+
+    def _fold_by_name(self, norm: Module) -> bool:
+        """Where no flow tells: the neighbour in a numbered list, or the layer of its number."""
+        steps = self._flow.steps
+        if any(steps[x.inputs[0]].does != CODE for x in steps if x.name == norm.name and x.inputs):
+            return False
+        if listed := re.fullmatch(r"(|.*[./])([0-9]{1,9})", norm.path):
+            for shift in -1, 1:
+                beside = self._at(f"{listed[1]}{int(listed[2]) + shift}")
+                if self._fold(norm, beside, is_before=shift > 0):
+                    return True
+        alike = defaultdict(list)
+        for module in self.modules.values():
+            if _numbers(module) == _numbers(norm) and _followed(module, norm):
+                alike[len(_parents(module) & _parents(norm))].append(module)
+        if len(nearest := alike[max(alike, default=0)]) != 1:
+            return False
+        warnings.warn(
+            f"The source does not tell where the batch norm {norm.title} lies, so it is taken to "
+            f"follow {nearest[0].title} with nothing between. If it does, say so in names=, with "
+            f"'{nearest[0].path}+{norm.path}' for that layer.",
+            NervWarning,
+            stacklevel=6,
+        )
+        return self._fold(norm, nearest, is_before=False)
+
+    def _at(self, path: str) -> list[Module]:
+        return [own for own in self.modules.values() if own.path == path and not own.level]
+
+    def _called(self, numbers: list[int]) -> list[Module]:
+        """The modules of these steps, if each has one that runs nowhere else."""
+        names = {self._flow.steps[number].name for number in numbers}
+        found = [module for module in self.modules.values() if module.name in names]
+        return found if sorted(n for m in found for n in self._calls[m.name]) == numbers else []
+
+    def _fold(self, norm: Module, takers: list[Module], *, is_before: bool) -> bool:
+        readings = [(_preceded if is_before else _followed)(module, norm) for module in takers]
+        if not takers or not all(readings):
+            return False
+        for module, own in zip(takers, readings, strict=True):
+            unknown = [x for part in (module, norm) for x in part.settings.get("unknown", ())]
+            settings = {**module.settings, "unknown": unknown, "batch_norm": norm.path}
+            self.modules[module.name, module.ids[0]] = dataclasses.replace(
+                module, ids=module.ids + norm.ids, readings=own, settings=settings
+            )
+        del self.modules[norm.name, norm.ids[0]]
+        self._gone.update(self._calls[norm.name])
+        return True
+
+
+def _followed(module: Module, norm: Module) -> dict[str, Weights]:
+    """The readings of `module` with `norm` after it."""
+    (factor, offset), readings = _factor_and_offset(norm), {}
+    for kind, weights in module.readings.items():
+        if "weight" not in weights or module.is_batch_norm:
+            continue
+        if (weight := weights["weight"]).shape[-1] == len(factor):
+            bias = _wide(weights.get("bias", np.zeros(1))) * factor + offset
+            own = {"weight": _wide(weight) * factor, "bias": bias}
+            own = {"weight": own["weight"] + bias} if kind == "Embedding" else own
+            readings[kind] = {slot: _like(weight, x) for slot, x in own.items()}
+    return readings
+
+
+def _preceded(module: Module, norm: Module) -> dict[str, Weights]:
+    """Those with `norm` before it. A longer convolution would shift its padding too."""
+    (factor, offset), readings = _factor_and_offset(norm), {}
+    for kind, weights in module.readings.items():
+        slot = "input_weight" if "input_weight" in weights else "weight"
+        if slot not in weights or kind == "Embedding" or module.is_batch_norm:
+            continue
+        if (weight := weights[slot]).shape[:-1] in (factor.shape, (1, *factor.shape)):
+            bias = _wide(weights.get("bias", np.zeros(1))) + (offset @ _wide(weight)).ravel()
+            own = {slot: _wide(weight) * factor[:, None], "bias": bias}
+            readings[kind] = weights | {slot: _like(weight, x) for slot, x in own.items()}
+    return readings
+
+
+def _factor_and_offset(norm: Module) -> tuple[np.ndarray, np.ndarray]:
+    weights = norm.readings["Conv1d"]
+    return _wide(weights["weight"][0, 0]), _wide(weights["bias"])
+
+
+def _wide(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float64)
+
+
+def _like(stored: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Products of 16-bit weights are kept in float32, which is what our layers compute in."""
+    return values.astype(np.float64 if stored.dtype == np.float64 else np.float32)
+
+
+def _numbers(module: Module) -> list[str]:
+    return re.findall(r"(?<!conv)[0-9]+|[0-9]+(?![0-9d])", module.path)  # "conv1d" has none
+
+
+def _parents(module: Module) -> set[str]:
+    return {module.path[: sign.start()] for sign in re.finditer(r"[./]", module.path)}
+
+
+def _refuse_export(kind: str, weights: Weights) -> NoReturn:
+    raise ParamError("Weights are not exported to a batch norm. Name it in exclude=.")
