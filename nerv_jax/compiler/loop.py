@@ -18,8 +18,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from nerv_jax.compiler import choice, portable, report
-from nerv_jax.compiler.derivatives import differentiated, transposed
+from nerv_jax.compiler import choice, fallback, portable, report
+from nerv_jax.compiler.derivatives import Derivative, differentiated, transposed
 from nerv_jax.compiler.opening import values_only
 from nerv_jax.compiler.step import Builder, Step, Value, cut
 from nerv_jax.compiler.tuning import Tuning
@@ -97,8 +97,37 @@ def _is_on_one_device(axes: Any) -> bool:
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> Any:
+    derivative = differentiated(loop.step, [not isinstance(t, ad.Zero) for t in tangents])
+    # A report needs the loops whole, to say why they are portable.
+    is_plain = loop.name is None and fallback.is_better_plain(derivative, loop.steps, loop.tuning)
+    results, moved = (_plain_jvp if is_plain else _own_jvp)(loop, derivative, arrays, tangents)
+    changes = iter(moved)
+    return results, [
+        next(changes) if is_moved else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for result, is_moved in zip(results, derivative.moved, strict=True)
+    ]
+
+
+def _plain_jvp(
+    loop: Loop, derivative: Derivative, arrays: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    marks = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+
+    def run(*perturbed: Any) -> Any:
+        chosen = iter(perturbed)
+        given = (next(chosen) if mark else x for x, mark in zip(arrays, marks, strict=True))
+        results = loop.as_written(*given)
+        return list(itertools.compress(results, derivative.moved)), results
+
+    points, directions = (list(itertools.compress(group, marks)) for group in (arrays, tangents))
+    _, changes, results = jax.jvp(run, points, directions, has_aux=True)
+    return results, changes
+
+
+def _own_jvp(
+    loop: Loop, derivative: Derivative, arrays: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
     step = loop.step
-    derivative = differentiated(step, [not isinstance(t, ad.Zero) for t in tangents])
     loop.over(derivative.forward).note()
     final, outputs, sums = derivative.forward.by_result(loop.over(derivative.forward)(*arrays))
     outputs, kept = cut(outputs, len(step.outputs))
@@ -109,12 +138,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> Any:
     )
     given = [*constants, *for_constants, *for_states, *frames, *kept, *for_frames]
     linear = dataclasses.replace(loop, step=derivative.tangent, direction="tangent")
-    changes = iter(linear(*given) if any(derivative.moved) else ())
-    results = [*final, *outputs, *sums]
-    return results, [
-        next(changes) if is_moved else ad.Zero(jax.typeof(result).to_tangent_aval())
-        for result, is_moved in zip(results, derivative.moved, strict=True)
-    ]
+    return [*final, *outputs, *sums], linear(*given) if any(derivative.moved) else []
 
 
 def _transpose(errors: Sequence[Any], *arrays: Any, loop: Loop) -> list[Any]:

@@ -334,13 +334,14 @@ def values_and_gradients(case, **choices):
         return jax.device_get(jax.jit(both)(*arguments(case)))
 
 
-def assert_agrees(case, *loops, **choices):
+def assert_agrees(case, *loops):
     expected = jax.tree.leaves_with_path(values_and_gradients(case, reference=True))
     # Each product in a chain may round to 8 bits; on a CPU the reference's need not round at all.
     tolerance = {"float32": 3e-5, "bfloat16": 5e-2}[case.precision]
     tolerance = 1e-11 if case.dtype == "float64" else tolerance
     for loop in loops:
-        actual = jax.tree.leaves(values_and_gradients(case, loop=loop, **choices))
+        unroll = 1 if loop == "portable" else None  # or a CPU would take the plain scan
+        actual = jax.tree.leaves(values_and_gradients(case, loop=loop, unroll=unroll))
         for (path, wanted), got in zip(expected, actual, strict=True):
             assert np.isfinite(wanted).all()
             limit = tolerance * np.abs(wanted).max(initial=1)

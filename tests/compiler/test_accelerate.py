@@ -27,14 +27,14 @@ def loops(function, *arguments):
     return text.count("nerv_loop["), text.count(" scan[")
 
 
-def assert_twins(function, *arguments):
+def assert_twins(function, *arguments, outer=0):
     def both(f):
         total = lambda first: jnp.sin(f(first, *arguments[1:])).sum()  # noqa: E731
         return jax.value_and_grad(total)
 
     faster = both(nj.accelerate(function))
     ours, plain = loops(faster, arguments[0])
-    assert ours >= 2 and not plain
+    assert ours >= 2 and plain == outer
     assert_close(jax.jit(faster)(arguments[0]), jax.jit(both(function))(arguments[0]), 1e-4)
 
 
@@ -71,7 +71,8 @@ PLACES = {
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_scan_is_found_and_gives_the_same_values_and_gradients(place):
-    assert_twins(PLACES[place], W, XS)
+    # A loop around a native one is portable, forward and backward.
+    assert_twins(PLACES[place], W, XS, outer=2 * (place == "scan"))
 
 
 def test_a_scan_in_a_while_loop():

@@ -241,6 +241,30 @@ def test_the_portable_forward_loop_on_a_cpu_is_the_plain_one():
     )
 
 
+@pytest.mark.parametrize(
+    ("term", "rows", "loop", "is_plain"),
+    [
+        (lambda w, h: h @ w, 64, "portable", True),
+        (lambda w, h: jnp.cumsum(jnp.tile(h * w, 5), 1)[:, ::5], 32, None, True),
+        (lambda w, h: h @ w, 1, "portable", False),  # the weight's gradient is one product
+        (lambda w, h: lax.lgamma(2 + (h * w[0]) ** 2), 4, None, False),  # the way back is native
+    ],
+)
+def test_a_cpu_gets_the_plain_gradient_where_ours_gains_nothing(term, rows, loop, is_plain):
+    def gradient(scan):
+        def loss(w, xs):
+            return scan(lambda h, x: (jnp.sin(term(w, h) + x), h), xs[0], xs)[1].sum()
+
+        compiled = jax.jit(jax.grad(loss)).lower(*given).compile()
+        return sorted(re.findall(r" = (\S+ [a-z-]+)\(", compiled.as_text())), compiled(*given)
+
+    given = normal(1, 32, 32) / 30, normal(2, 5, rows, 32)
+    ours, found = gradient(functools.partial(nj.scan, tuning=nj.Tuning(loop=loop)))
+    plain, expected = gradient(lax.scan)
+    assert (ours == plain) == is_plain
+    assert_close(found, expected)
+
+
 def test_describe_covers_a_wired_cycle():
     layers = {"mix": nj.layers.Affine((8, 8), 8), "tanh": nj.layers.Tanh()}
     wires = [("<input>", "mix[1]"), ("tanh", "mix[2]", 1), ("mix", "tanh"), ("tanh", "<output>")]

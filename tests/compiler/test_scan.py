@@ -48,8 +48,8 @@ def value_and_gradients(function):
 def test_it_equals_the_plain_scan(name):
     step, reverse = STEP_FUNCTIONS[name], len(name) % 2 == 0
     expected = value_and_gradients(total(step, Tuning(reference=True), reverse))
-    for loop in (None, "portable"):
-        assert_close(value_and_gradients(total(step, Tuning(loop=loop), reverse)), expected)
+    for tuning in (Tuning(), Tuning(loop="portable", unroll=1)):
+        assert_close(value_and_gradients(total(step, tuning, reverse)), expected)
 
 
 @pytest.mark.parametrize(
@@ -152,15 +152,17 @@ def test_effects_happen_once_a_step_and_in_order():
     assert seen == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("loop", ["native", "portable"])
-def test_what_carries_no_gradient_adds_no_nan(loop):
+@pytest.mark.parametrize(
+    ("loop", "unroll"), [("native", None), ("portable", None), ("portable", 1)]
+)
+def test_what_carries_no_gradient_adds_no_nan(loop, unroll):
     def loss(weights, xs):
         def step(h, x):
             gate = (jnp.log(h * 0) @ weights["v"] + jnp.log(x * 0) @ weights["w"]) > 0
             h = jnp.tanh(h @ weights["u"] + x + gate)
             return h, (h, jnp.sqrt(h * 0))  # nothing reads the second, whose slope is infinite
 
-        return scan(step, xs[0], xs, tuning=Tuning(loop=loop))[1][0].sum()
+        return scan(step, xs[0], xs, tuning=Tuning(loop=loop, unroll=unroll))[1][0].sum()
 
     for_weights, for_xs = jax.grad(loss, (0, 1))(WEIGHTS, XS)
     assert np.isfinite(for_xs).all() and np.isfinite(for_weights["u"]).all()
