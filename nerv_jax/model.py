@@ -63,6 +63,10 @@ class Model:
             padding.as_sequences(column, f"Input {number}, sequence ") if axis else list(column)
             for number, (column, axis) in enumerate(zip(sequences, axes, strict=True), start=1)
         ]
+        for number, (column, axis) in enumerate(zip(columns, axes, strict=True), start=1):
+            readers = wiring.readers[wiring.inputs[number - 1]]
+            if any(wiring.port(reader).kind != "target" for reader, _ in readers):
+                padding.check_no_gaps(column, f"input {number}", per_frame=bool(axis))
         lengths = padding.lengths_by_axis(columns, axes)
         order = np.argsort(sum(lengths.values(), np.zeros(len(columns[0]))), kind="stable")
         slots = min(batch_size, 1 << max(len(order) - 1, 0).bit_length())

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nerv_jax.data import gaps
 from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError
 from nerv_jax.graph import padding
@@ -18,23 +19,24 @@ def guess(inputs: Sequence[Column], targets: Sequence[Any]) -> str:
     shapes = [np.shape(target) for target in targets]
     if _beside(inputs, [shape[0] if shape else -1 for shape in shapes]) is not None:
         return "frame"
-    is_vector = len(shapes[0]) == 1 and np.asarray(targets[0]).dtype.kind == "f"
+    is_vector = len(shapes[0]) == 1 and padding.as_array(targets[0]).dtype.kind == "f"
     return "sequence" if not shapes[0] or (is_vector and len(set(shapes)) == 1) else "frame"
 
 
-def column(inputs: Sequence[Column], targets: Sequence[Any], kind: str, ignore: int | None) -> Any:
+def column(
+    inputs: Sequence[Column], targets: Sequence[Any], kind: str, ignore: float | None
+) -> Any:
     """A list of arrays for labels of frames, and else one array."""
     if kind == "sequence":
-        for number, target in enumerate(map(np.asarray, targets)):
+        targets = list(map(padding.as_array, targets))
+        for number, target in enumerate(targets):
             if target.shape != np.shape(targets[0]) or target.dtype.kind in "OUS":
                 raise DataError(
                     f"targets[{number}] is {target.dtype}{list(target.shape)}, but labels of "
                     "sequences must be numbers, or vectors of one size."
                 )
-        _check_ignorable(np.asarray(targets), ignore)
-        return np.asarray(targets)
-    wanted = padding.as_sequences(targets, "targets")
-    _check_ignorable(wanted[0], ignore)
+        return np.asarray(gaps.with_gaps(targets, ignore, per_frame=False))
+    wanted = gaps.with_gaps(padding.as_sequences(targets, "targets"), ignore)
     if kind == "frame":
         repair = " If that is meant, give labels='sequence' or labels='free'."
         frames = _beside(inputs, list(map(len, wanted))) or inputs[-1]
@@ -50,9 +52,9 @@ def column(inputs: Sequence[Column], targets: Sequence[Any], kind: str, ignore: 
     return padded
 
 
-def without_ignored(columns: list[Any], ignore: int) -> list[Any]:
+def without_ignored(columns: list[Any], ignore: float) -> list[Any]:
     """The columns without the sequences whose one label, in the last, is `ignore`."""
-    kept = np.flatnonzero(columns[-1] != ignore)
+    kept = np.flatnonzero(~gaps.ignored(columns[-1], ignore, 1))
     if not len(kept):
         raise DataError(f"Every label is {ignore}, so there are no sequences to batch.")
     return [[own[n] for n in kept] if isinstance(own, list) else own[kept] for own in columns]
@@ -80,11 +82,11 @@ def as_taken(batch: Batch, wiring: Wiring, *, is_pooled: bool = False) -> Batch:
     return batch
 
 
-def could_be_vectors(targets: Column, ignore: int | None) -> bool:
+def could_be_vectors(targets: Column, ignore: float | None) -> bool:
     """Whether targets that were taken for a number a frame may be a vector a sequence."""
     if targets[0].ndim != 1 or len(set(map(len, targets))) > 1:
         return False
-    return ignore is None or not any(ignore in own for own in targets)
+    return ignore is None or not any(gaps.ignored(own, ignore, 1).any() for own in targets)
 
 
 def is_per_frame(batch: Batch) -> bool | None:
@@ -94,8 +96,3 @@ def is_per_frame(batch: Batch) -> bool | None:
 
 def _beside(inputs: Sequence[Column], lengths: list[int]) -> Column | None:
     return next((own for own in inputs if list(map(len, own)) == lengths), None)
-
-
-def _check_ignorable(labels: np.ndarray, ignore: int | None) -> None:
-    if ignore is not None and (labels.ndim != 1 or (labels.size and labels.dtype.kind not in "iu")):
-        raise DataError("ignore= is for labels that are integer ids, and these are not.")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nerv_jax.data import gaps
 from nerv_jax.data.batch import Batch, Batches
 from nerv_jax.data.corpus import Corpus
 from nerv_jax.errors import DataError, check_count
-from nerv_jax.graph.padding import as_sequences, check_frame_targets
+from nerv_jax.graph.padding import as_sequences, check_frame_targets, check_no_gaps
 from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 # Shuffling blocks, and then within each, keeps memory flat however large the corpus is.
@@ -25,12 +26,14 @@ def pack_sequences(
     targets: Sequence[Any] | None = None,
     shuffle: bool = False,
     seed: int = 0,
+    ignore: float | None = None,
 ) -> Batches:
     """Chunks `[chunk_size, batch_size]` of independent sequences, packed without gaps.
 
     A sequence is an array of ids, each the target of the one before, so begin and end a sentence
     with the vocabulary's `eos_id`; a `Corpus` has its lines in this form. With `targets`, one a
     frame, sequences may be frames `[time, dim]`. `shuffle` gives each epoch its own order.
+    `ignore` is as for `batch_sequences`.
     """
     check_count("batch_size", batch_size)
     check_count("chunk_size", chunk_size)
@@ -39,13 +42,16 @@ def pack_sequences(
             raise DataError("A Corpus is its own targets. Leave targets= out.")
         flat = sequences.tokens[:-1], sequences.tokens[1:], sequences.offsets
     else:
-        flat = _flattened(as_sequences(sequences, "sequences"), targets)
-    return Packed(*flat, batch_size, chunk_size, seed if shuffle else None)
+        flat = _flattened(as_sequences(sequences, "sequences"), targets, ignore)
+    return Packed(*flat, batch_size, chunk_size, seed if shuffle else None, ignore)
 
 
-def _flattened(arrays: list[np.ndarray], targets: Sequence[Any] | None) -> tuple[Any, Any, Any]:
+def _flattened(
+    arrays: list[np.ndarray], targets: Sequence[Any] | None, ignore: float | None
+) -> tuple[Any, Any, Any]:
     if targets is not None:
-        wanted = as_sequences(targets, "targets")
+        check_no_gaps(arrays, "the input")
+        wanted = gaps.with_gaps(as_sequences(targets, "targets"), ignore)
         check_frame_targets(arrays, wanted)
     elif any(a.size and (a.ndim != 1 or a.dtype.kind not in "iu") for a in arrays):
         raise DataError("pack_sequences takes arrays of integer ids. For frames, give targets=.")
@@ -77,9 +83,10 @@ class Packed(Batches):
         slots: int,
         steps: int,
         seed: int | None,
+        ignore: float | None = None,
     ) -> None:
         self._inputs, self._targets, self._offsets = inputs, targets, offsets
-        self._slots, self._steps, self._seed = slots, steps, seed
+        self._slots, self._steps, self._seed, self._ignore = slots, steps, seed, ignore
 
     def __len__(self) -> int:
         return self._count
@@ -101,7 +108,7 @@ class Packed(Batches):
                 running.append(waiting)
                 waiting = next(places, None)
             index, flags = self._laid_out(running, first)
-            yield Batch(self._inputs[index], self._targets[index], flags), index
+            yield gaps.chunk(self._inputs[index], self._targets[index], flags, self._ignore), index
             first += self._steps
             running = [place for place in running if place.time + place.length > first]
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from nerv_jax.data import gaps
 from nerv_jax.data.batch import Batch, Batches
 from nerv_jax.errors import DataError, check_count
+from nerv_jax.graph.padding import as_array, check_no_gaps
 from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START
 
 _SHORT_CHUNK_SHARE = 0.05
@@ -21,24 +23,26 @@ def chunk_stream(
     targets: Any = None,
     jitter: float = 0.0,
     seed: int = 0,
+    ignore: float | None = None,
 ) -> Batches:
     """Chunks `[chunk_size, batch_size]` of one long text, with state carried along each slot.
 
     Each token is the target of the one before, so n tokens give n - 1 frames. None is dropped:
     the last chunk is padded. With `targets`, one a frame, the input may be frames `[n, dim]`.
+    `ignore` is as for `batch_sequences`.
 
     With `jitter`, chunk lengths vary from epoch to epoch with that deviation (and one in twenty
     is half as long), as in AWD-LSTM. They are padded to `chunk_size + 2 * jitter`.
     """
     check_count("batch_size", batch_size)
     check_count("chunk_size", chunk_size)
-    frames = np.asarray(token_ids)
+    frames = as_array(token_ids)
     if targets is None and (frames.ndim != 1 or (frames.size and frames.dtype.kind not in "iu")):
         raise DataError(
             f"chunk_stream takes integer ids [n], not {frames.dtype}{list(frames.shape)}. Encode "
             "text with a Vocabulary, or give targets= for frames."
         )
-    inputs, wanted = (frames[:-1], frames[1:]) if targets is None else (frames, np.asarray(targets))
+    inputs, wanted = (frames[:-1], frames[1:]) if targets is None else (frames, as_array(targets))
     if wanted.shape[:1] != inputs.shape[:1]:
         raise DataError(f"There are {len(inputs)} frames, but targets of shape {wanted.shape}.")
     if len(inputs) < batch_size:
@@ -46,7 +50,9 @@ def chunk_stream(
             f"The text is too short for one batch: it gives {len(inputs)} frames, and batch_size "
             f"is {batch_size}. Use more text or a smaller batch_size."
         )
-    return _Stream(inputs, wanted, batch_size, chunk_size, jitter, seed)
+    check_no_gaps([inputs], "the input")
+    (wanted,) = gaps.with_gaps([wanted], ignore)
+    return _Stream(inputs, wanted, batch_size, chunk_size, jitter, seed, ignore)
 
 
 class _Stream(Batches):
@@ -58,8 +64,9 @@ class _Stream(Batches):
         size: int,
         jitter: float,
         seed: int,
+        ignore: float | None,
     ) -> None:
-        self._inputs, self._targets = inputs, targets
+        self._inputs, self._targets, self._ignore = inputs, targets, ignore
         self._size, self._jitter, self._seed = size, jitter, seed
         self._steps = size + round(2 * jitter)
         self._lengths = (len(inputs) + np.arange(slots)[::-1]) // slots
@@ -74,7 +81,8 @@ class _Stream(Batches):
             real = time < np.minimum(self._lengths, first + size)
             marks = SEQ_NORM + SEQ_START * (time == 0) + SEQ_END * (time == self._lengths - 1)
             index = np.where(real, self._starts + time, 0)
-            yield Batch(self._inputs[index], self._targets[index], (marks * real).astype(np.int8))
+            flags = (marks * real).astype(np.int8)
+            yield gaps.chunk(self._inputs[index], self._targets[index], flags, self._ignore)
 
     def _spans(self, epoch: int) -> Iterator[tuple[int, int]]:
         rng = np.random.default_rng([self._seed, epoch])

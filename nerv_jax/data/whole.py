@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nerv_jax.data import labelling
+from nerv_jax.data import gaps, labelling
 from nerv_jax.data.batch import Batch, Batches
 from nerv_jax.errors import DataError, check_choice, check_count
 from nerv_jax.graph import padding
@@ -26,7 +26,7 @@ def batch_sequences(
     shuffle: bool = True,
     seed: int = 0,
     ports: int | None = None,
-    ignore: int | None = None,
+    ignore: float | None = None,
     shapes: int | None = None,
 ) -> Batches:
     """Batches of sequences that are never cut, padded to two lengths for each doubling.
@@ -43,7 +43,8 @@ def batch_sequences(
         ports: the size of the tuples. Needed only if all their arrays are of one shape, since a
             tuple is then read as the frames of one sequence.
         ignore: a label, such as -100, that adds nothing to loss, count or metrics. Its frame is
-            still read. A sequence with this for its one label is left out.
+            still read. A sequence with this for its one label is left out. `np.nan` leaves out
+            the real values that are missing, also where they are only some of a frame's.
         shapes: pad to at most this many lengths instead, those that waste least. Each costs a
             compilation, so few suit a short run and many a long one.
     """
@@ -53,6 +54,8 @@ def batch_sequences(
     columns = _input_columns(list(inputs), ports)
     if not len(columns[0]):
         raise DataError("There are no sequences to batch.")
+    for number, column in enumerate(columns, start=1):
+        padding.check_no_gaps(column, f"input {number}", per_frame=isinstance(column, list))
     count, layout = len(columns), None
     if targets is not None:
         if len(targets) != len(columns[0]):
@@ -146,7 +149,7 @@ class WholeSequences(Bucketed):
         seed: int | None,
         inputs: int = 1,
         layout: str | None = None,
-        ignore: int | None = None,
+        ignore: float | None = None,
         shapes: int | None = None,
     ) -> None:
         self._columns, self._inputs, self._layout, self._ignore = columns, inputs, layout, ignore
@@ -172,8 +175,7 @@ class WholeSequences(Bucketed):
         if self._layout == "free":
             arrays[-1][~present] = -1
         elif self._ignore is not None and (last := len(arrays) - 1) in flags:
-            is_ignored = (arrays[last] == self._ignore) & (flags[last] != 0)
-            arrays[last] = np.where(is_ignored, -1, arrays[last].astype(np.int32))
+            arrays[last], is_ignored = gaps.unlabelled(arrays[last], flags[last], self._ignore)
             for port in self._beside_last:
                 flags[port][is_ignored] |= UNLABELLED
         by_port = {f"{INPUT}[{port + 1}]": marks for port, marks in flags.items()}

@@ -214,10 +214,10 @@ def _check_ids(end: End, reader: End, value: Any, marks: Any, port: Port, classe
     ids, marks = np.asarray(value).reshape(marks.shape), np.asarray(marks)
     least, is_target = port.least_id, port.kind == "target"
     good = (ids >= least) & (ids < classes)
-    if is_target and marks.dtype != bool:
-        good |= marks & UNLABELLED != 0
     if ids.dtype.kind == "f":
         good &= ids == np.floor(ids)
+    if is_target and marks.dtype != bool:
+        good |= marks & UNLABELLED != 0
     bad = ~good & (marks if marks.dtype == bool else marks & SEQ_NORM != 0)
     if bad.any():
         place = np.argwhere(bad)[0].tolist()

@@ -50,7 +50,7 @@ def sequence_flags(lengths: Sequence[int] | np.ndarray, steps: int, batch: int) 
 
 def as_sequences(sequences: Sequence[Any], what: str) -> list[np.ndarray]:
     """Arrays `[time, ...]` of one frame shape and type, which empty ones take from the others."""
-    arrays = list(map(_as_array, sequences))
+    arrays = list(map(as_array, sequences))
     filled = [array for array in arrays if array.size] or arrays[:1]
     for number, array in enumerate(arrays):
         if array.ndim == 0 or array.dtype.kind in "OUS":
@@ -70,11 +70,38 @@ def as_sequences(sequences: Sequence[Any], what: str) -> list[np.ndarray]:
     return [array.astype(dtype, copy=False) if array.size else empty for array in arrays]
 
 
-def _as_array(sequence: Any) -> np.ndarray:
+def as_array(sequence: Any) -> np.ndarray:
+    """With NaN for what is masked or None. What is no array of numbers has the type object."""
     try:
-        return np.asarray(sequence)
-    except ValueError:  # its parts differ in length
+        if isinstance(sequence, np.ma.MaskedArray) and sequence.mask.any():
+            return np.where(sequence.mask, np.nan, sequence.data)
+        array = np.asarray(sequence)
+        has_gaps = array.dtype == object and any(x is None for x in array.flat)
+        return array.astype(float) if has_gaps else array
+    except (TypeError, ValueError):  # its parts differ in length, or are no numbers
         return np.array(None)
+
+
+def first_gap(column: Sequence[Any], *, per_frame: bool = True) -> tuple[int, str] | None:
+    """The first sequence that holds NaN, and words for where."""
+    for number, array in enumerate(map(np.asarray, column)):
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            axes = zip(
+                ("step", "column")[not per_frame :], np.argwhere(np.isnan(array))[0], strict=False
+            )
+            place = ", ".join(f"{axis} {index}" for axis, index in axes)
+            return number, place and f" at {place}"
+    return None
+
+
+def check_no_gaps(column: Sequence[Any], what: str, *, per_frame: bool = True) -> None:
+    """Refuse inputs that are missing, since a recurrence would carry NaN to all later frames."""
+    if gap := first_gap(column, per_frame=per_frame):
+        raise DataError(
+            f"Sequence {gap[0]} of {what} has no value{gap[1]}, but NaN, which a network cannot "
+            "read. Fill each gap, as with the last known value or 0, and add a column that marks "
+            "what was filled. Only targets may have gaps, with ignore=np.nan."
+        )
 
 
 def pad_sequences(arrays: Sequence[np.ndarray], steps: int, batch: int) -> np.ndarray:

@@ -95,10 +95,28 @@ class SoftmaxCrossEntropy(LossOfLogits):
         return sampled_cross_entropy(own, others, target, drawn, expected)[..., None]
 
 
+@dataclass(frozen=True)
+class LossOfValues(Loss):
+    """The mean of a term for each real value of the target. A missing one, NaN, adds nothing."""
+
+    def terms(self, prediction: Array, target: Array) -> Array:
+        """`[..., dim]`, like the target."""
+        raise NotImplementedError
+
+    def apply(self, params: Params, inputs: Sequence[Any], context: Context) -> Array:
+        prediction, target = inputs
+        is_missing = jnp.isnan(target)
+        terms = self.terms(prediction, jnp.where(is_missing, 0, target))
+        return jnp.where(is_missing, 0, terms).mean(axis=-1, keepdims=True)
+
+
 @register("SquaredError")
 @dataclass(frozen=True)
-class SquaredError(Loss):
-    """The mean over `[..., dim]` of `(prediction - target)²`. A class id means its one-hot row."""
+class SquaredError(LossOfValues):
+    """The mean over `[..., dim]` of `(prediction - target)²`. A class id means its one-hot row.
+
+    A target of NaN is missing, and adds nothing.
+    """
 
     dim: int | None = None
     finite: ClassVar[bool] = True
@@ -110,7 +128,10 @@ class SquaredError(Loss):
         prediction, target = inputs
         if target.ndim < prediction.ndim:
             target = jax.nn.one_hot(target, prediction.shape[-1], dtype=prediction.dtype)
-        return jnp.square(prediction - target).mean(axis=-1, keepdims=True)
+        return super().apply(params, [prediction, target], context)
+
+    def terms(self, prediction: Array, target: Array) -> Array:
+        return jnp.square(prediction - target)
 
 
 @register("Penalty")

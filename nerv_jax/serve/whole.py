@@ -17,6 +17,8 @@ def streamed(model: Served, inputs: Sequence[Any], outputs: Sequence[str] | None
     """What `model(*inputs)` gives. None leaves the call to XLA's road, which explains mistakes."""
     if len(inputs) != 1 or type(inputs[0]) is not np.ndarray or not inputs[0].size:
         return None
+    if inputs[0].dtype.kind == "f" and np.isnan(inputs[0]).any():
+        return None
     ports = None if outputs is None else (outputs,) if isinstance(outputs, str) else (*outputs,)
     if not model.compiled(_gains, ports):
         return None

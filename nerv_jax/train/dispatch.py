@@ -38,7 +38,7 @@ def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Callable
 
     def first(stack: CheckedBatch) -> tuple[Any, Any]:
         size = len(stack.chunk.present)
-        return np.int32(0), {name: (np.zeros(size), np.zeros(size, int)) for name in names}
+        return np.int32(0), {name: (np.zeros(size), np.zeros(size)) for name in names}
 
     def one(loop: _Loop, fixed: Any, stack: CheckedBatch) -> _Loop:
         moving, index, sums = loop
@@ -152,7 +152,7 @@ class Tally:
                         f"{self._diverging}."
                     )
                 total, number = self._sums.get(name, (0.0, 0))
-                self._sums[name] = total + float(totals[index]), number + int(counts[index])
+                self._sums[name] = total + float(totals[index]), number + float(counts[index])
         self.batches += count
 
     @property
@@ -161,10 +161,11 @@ class Tally:
 
     @property
     def count(self) -> int:
-        return int(self._sums.get(LOSS, (0.0, 0))[1])
+        count = self._sums.get(LOSS, (0.0, 0))[1]  # with gaps in the targets, no whole number
+        return max(round(count), int(count > 0))
 
     def means(self) -> dict[str, float]:
-        return {name: total / max(count, 1) for name, (total, count) in self._sums.items()}
+        return {name: total / (count or 1) for name, (total, count) in self._sums.items()}
 
 
 def diverged(what: str) -> DivergedError:

@@ -28,5 +28,5 @@ class StepCalls:
         self._sums, means = self._tally.sums, {}
         for name, total, count in self._sums:
             old_total, old_count = before.get(name, (0.0, 0))
-            means[name] = (total - old_total) / max(count - old_count, 1)
+            means[name] = (total - old_total) / (count - old_count or 1)
         self._function(state, means)

@@ -308,7 +308,7 @@ class Trainer:
     def _use(self, tuned: TunedUpdate) -> None:
         def one_step(*arguments: Any) -> tuple[StepState, Array]:
             moving, sums = tuned(*arguments)
-            return moving, sums[LOSS][0] / jnp.maximum(sums[LOSS][1], 1)
+            return moving, sums[LOSS][0] / jnp.where(sums[LOSS][1], sums[LOSS][1], 1)
 
         self._tuned = tuned
         self._one_step = CachedJit(one_step, out_shardings=self._devices.everywhere)

@@ -59,7 +59,8 @@ class Update:
         key = jax.random.fold_in(fixed.key, moving.step)
         total, sums, carry, gradients = self._gradients(params, data, moving.carry, key)
         divisors = {"batch": data.chunk.present.sum(), "tokens": sums[LOSS][1]}
-        share = 1 / jnp.maximum(divisors.get(self.reduction, 1), 1)
+        divisor = divisors.get(self.reduction, 1)
+        share = 1 / jnp.where(divisor, divisor, 1)
         frames, starts = self._counts(data)
         scaled = params.map(
             lambda id, value: _scaled(gradients.get(id, jnp.zeros_like(value)), share)
