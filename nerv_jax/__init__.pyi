@@ -40,6 +40,7 @@ from .formats.frameworks import import_weights as import_weights
 from .formats.inspection.comparison import diff as diff
 from .formats.inspection.mean import average as average
 from .formats.inspection.summary import inspect as inspect
+from .formats.onnx.models import onnx_model as onnx_model
 from .graph.block_array import BlockArray as BlockArray
 from .graph.network import Network as Network
 from .language.rescoring import rescore as rescore

@@ -13,6 +13,7 @@ from nerv_jax.errors import UsageError
 LAYER_MODULES = [
     "graph.block_array",
     "graph.residual",
+    "formats.onnx.layer",
     "toolkits.nerv.layers",
     "toolkits.paddle.layers",
     "toolkits.speech.layers",
@@ -60,7 +61,7 @@ FORMATS = {
     "shards": ("formats.shards:FORMAT",),
     "orbax": ("formats.orbax:FORMAT", ".orbax"),
     "run": ("formats.run_folder:FORMAT",),
-    "onnx": ("formats.onnx.checkpoint:FORMAT",),
+    "onnx": ("formats.onnx:FORMAT",),
     "nerv": ("toolkits.nerv.chunk_files:FORMAT", ".nerv"),
     "marian": ("toolkits.translation.marian:FORMAT", ".bin"),
     "kaldi": ("toolkits.speech.kaldi:FORMAT", ".nnet", ".kaldi"),

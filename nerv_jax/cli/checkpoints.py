@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import nerv_jax
+from nerv_jax.cli import graph_options
 from nerv_jax.errors import UsageError
 from nerv_jax.late_names import WRITABLE
 
@@ -85,12 +86,25 @@ def convert(
     arrays_only: Annotated[
         bool, typer.Option("--arrays-only", help="Leave out the network and the metadata.")
     ] = False,
+    state: graph_options.State = None,
+    fixed: graph_options.Fixed = None,
+    shapes: graph_options.Shapes = None,
+    trainable: graph_options.Trainable = None,
     overwrite: _Overwrite = False,
 ) -> None:
     """Write a checkpoint or model in another format.
 
     Options that name ids may be repeated, and use the ids of the source.
     """
+    if state or fixed or shapes or trainable:
+        if select or exclude or rename or transpose or dtype or arrays_only:
+            raise UsageError(
+                "--state, --fixed, --shapes and --trainable make a whole model of an ONNX file. "
+                "Convert it with those alone, and change its arrays in a second step."
+            )
+        model = graph_options.opened(source, state, fixed, shapes, trainable)
+        nerv_jax.save_model(target, model, to, overwrite=overwrite)
+        return
     nerv_jax.convert(
         source,
         target,
@@ -117,10 +131,13 @@ def export(
             metavar="PORT", help="Give this port in place of the predictions. May be repeated."
         ),
     ] = None,
+    state: graph_options.State = None,
+    fixed: graph_options.Fixed = None,
+    shapes: graph_options.Shapes = None,
     overwrite: _Overwrite = False,
 ) -> None:
     """Write a model as ONNX or as a jax.export program, with time and batch free."""
-    loaded = nerv_jax.load_model(model)
+    loaded = graph_options.opened(model, state, fixed, shapes)
     nerv_jax.export(out, loaded, streaming, output or None, overwrite=overwrite)
 
 

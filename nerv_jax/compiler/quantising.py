@@ -15,6 +15,7 @@ from nerv_jax.compiler.step import Builder, Operation, Step, Value, dependants
 PRECISIONS = ("float32", "bfloat16", "int8")
 _LEAST_DEPTH, _LEAST_WIDTH, _LEAST_WEIGHTS = 16, 8, 4096  # below these, nothing would be gained
 _MOST_DEPTH = 1 << 16  # whose sum fits 32 bits
+_LEAST_FREQUENCIES = 4  # of a basis; weights around a mean all peak at 0
 _LEVELS, _WORD = 127, 4
 _ROUNDER = 1.5 * 2**23  # adding this rounds to an integer, which lands in the last bits
 
@@ -55,13 +56,18 @@ def is_fixed_transform(weight: np.ndarray) -> bool:
     cosine basis does. Their inputs and results span more than a few bits can hold."""
     if weight.ndim < 2 or weight.size < _LEAST_WEIGHTS:
         return False
-    if np.count_nonzero(weight) < weight.size / 4:
-        return True
+    is_sparse = int(np.count_nonzero(weight)) < weight.size / 4
+    return is_sparse or holds_waves(weight, 2 * _LEAST_DEPTH)
+
+
+def holds_waves(weight: np.ndarray, shortest: int) -> bool:
+    """Whether most rows, or most columns, have their energy at a frequency of their own."""
     for matrix in (weight.reshape(len(weight), -1), weight.reshape(-1, weight.shape[-1]).T):
         sample = matrix[:: max(1, len(matrix) // 32)].astype(np.float32)
-        energy = np.sort(abs(np.fft.rfft(sample)) ** 2)
-        shares = energy[:, -3:].sum(1) / np.maximum(energy.sum(1), 1e-30)
-        if sample.shape[1] >= 2 * _LEAST_DEPTH and np.median(shares) > 0.8:
+        energy = abs(np.fft.rfft(sample)) ** 2
+        shares = np.sort(energy)[:, -3:].sum(1) / np.maximum(energy.sum(1), 1e-30)
+        is_varied = len(set(energy.argmax(1))) >= _LEAST_FREQUENCIES
+        if sample.shape[1] >= shortest and is_varied and np.median(shares) > 0.8:
             return True
     return False
 

@@ -75,8 +75,9 @@ def save_params(
 def load_model(path: PathLike) -> "Model":
     """The network and parameters of a file that holds both.
 
-    These are our checkpoints and run folders, TNet, Kaldi nnet1 and PaddlePaddle v1 models, and
-    translation models in `.npz` or Marian's `.bin`.
+    These are our checkpoints and run folders, TNet, Kaldi nnet1 and PaddlePaddle v1 models,
+    translation models in `.npz` or Marian's `.bin`, and ONNX files that need no options of
+    `onnx_model`.
     """
     return steadily([path], lambda: models.read(*registry.identify(path)))
 

@@ -16,7 +16,6 @@ are plain:
 """
 
 import difflib
-import re
 import threading
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -69,8 +68,6 @@ _LOOKALIKES = {
     (b"\x93NUMPY",): "a single array without an id. Read it with np.load",
     (b"\x1f\x8b",): "packed with gzip. Unpack it first",
 }
-# A version, and then the name of the producer or else a later field.
-_ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _HEAD_BYTES = 4096
 
 
@@ -94,11 +91,6 @@ def identify(path: PathLike) -> tuple[Path, str]:
     for signs, what in _LOOKALIKES.items():
         if head.startswith(signs):
             raise FormatError(f"{found} is {what}.")
-    if _ONNX.match(head):
-        raise FormatError(
-            f"{found} is an ONNX model, which is not read here. Run it with onnxruntime, or load "
-            "the checkpoint that it was exported from."
-        )
     if found.is_dir() and (found / "saved_model.pb").exists():
         raise FormatError(f"{found} is a TensorFlow SavedModel. Save it from Keras as .keras.")
     raise FormatError(

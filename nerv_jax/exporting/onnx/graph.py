@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 _SIZE_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 _SMALL = 64
@@ -99,8 +99,6 @@ def spelt_out(function: Callable[..., Any], *options: str) -> Rule:
 
 
 def type_number(dtype: Any) -> int:
-    if dtype == jax.dtypes.bfloat16:  # which onnx 1.17 does not look up
-        return int(TensorProto.BFLOAT16)
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 

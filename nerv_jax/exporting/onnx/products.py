@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export
+from jax import Array, export, lax
 
 from nerv_jax.exporting.onnx.dtypes import narrowing
 from nerv_jax.exporting.onnx.graph import Graph, NoForm, Tensor, held, operator, spelt_out
@@ -41,18 +41,23 @@ def _convolution(graph: Graph, equation: Any, x: Tensor, kernel: Tensor) -> Any:
         raise NoForm("'conv_general_dilated' with a kernel or padding that depends on the sizes")
     if x.dtype != np.float32:
         raise NoForm(f"'conv_general_dilated' on {equation.invars[0].aval.dtype}")
-    if set(options["lhs_dilation"]) != {1} or options["batch_group_count"] != 1 or min(pads) < 0:
-        raise NoForm("'conv_general_dilated' with these options")
+    if options["batch_group_count"] != 1:
+        raise NoForm("'conv_general_dilated' with groups of rows")
     x_order, kernel_order, order = options["dimension_numbers"]
 
     def function(x: Array, kernel: Array) -> Any:
+        x = x.transpose(x_order)
+        if set(options["lhs_dilation"]) != {1} or min(pads) < 0:  # which Conv cannot do
+            ends = zip(options["padding"], options["lhs_dilation"], strict=True)
+            config = [(min(low, 0), min(high, 0), gap - 1) for (low, high), gap in ends]
+            x = lax.pad(x, np.float32(0), [(0, 0, 0)] * 2 + config)
         (y,) = operator(
             "Conv",
-            [x.transpose(x_order), kernel.transpose(kernel_order)],
+            [x, kernel.transpose(kernel_order)],
             [(tuple(shape[axis] for axis in order), x.dtype)],
             strides=options["window_strides"],
             dilations=options["rhs_dilation"],
-            pads=tuple(map(int, pads)),
+            pads=tuple(max(0, int(size)) for size in pads),
             group=options["feature_group_count"],
         )
         return y.transpose(np.argsort(order).tolist())

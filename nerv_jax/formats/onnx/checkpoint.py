@@ -10,8 +10,7 @@ import numpy as np
 
 from nerv_jax.formats.arrays import Arrays, Entry
 from nerv_jax.formats.headers import reading, unique_ids, warn_skipped
-from nerv_jax.formats.onnx.reading import read_onnx, recognise, subgraphs
-from nerv_jax.formats.registry import Format
+from nerv_jax.formats.onnx.reading import read_onnx, subgraphs
 from nerv_jax.params.dtypes import NUMBERS, is_float
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ def _is_weight(tensor: "onnx.TensorProto") -> bool:
 
 
 @contextmanager
-def _open_arrays(path: Path) -> Iterator[Arrays]:
+def open_arrays(path: Path) -> Iterator[Arrays]:
     weights = stored_weights(read_onnx(path))
     tensors = unique_ids(path, zip(weight_ids(weights).values(), weights.values(), strict=True))
     entries = {
@@ -91,6 +90,3 @@ def _open_arrays(path: Path) -> Iterator[Arrays]:
             return numpy_helper.to_array(tensors[id])
 
     yield Arrays.one_by_one(entries, read, unread)
-
-
-FORMAT = Format(recognise, _open_arrays)

@@ -70,7 +70,7 @@ def _checked_tensors(path: Path, model: "onnx.ModelProto") -> list["onnx.TensorP
     """Those of all graphs and functions, whose nodes are within the limits."""
     pending: list[tuple[Any, int]] = [(body, 0) for body in (model.graph, *model.functions)]
     attributes = [own for function in model.functions for own in function.attribute_proto]
-    tensors, sparse, nodes = [], [], 0
+    tensors, sparse, nodes = list[Any](), list[Any](), 0
     while pending:
         body, depth = pending.pop()
         if (nodes := nodes + len(body.node)) > MAX_NODES or depth > MAX_NESTING:

@@ -1,0 +1,137 @@
+"""What an ONNX file leaves unsaid: its free sizes, its state and its fixed inputs."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nerv_jax.formats.onnx.roles import classes_of
+from nerv_jax.formats.onnx.source import Source
+
+Shape = tuple[int | str, ...]
+_BATCH = re.compile(r"batch.*|bs?|n|num_?(streams|rows)", re.IGNORECASE)
+_TIME = re.compile(r"t|l|.*(time|seq|frame|step|len|sample).*", re.IGNORECASE)
+_DIRECTION = re.compile(r"^(in|input|out|output|new|next|prev|old|past|present|updated)$")
+
+
+def shapes_of(
+    source: Source, names: Sequence[str], states: Sequence[str], given: Mapping[str, Any]
+) -> dict[str, Shape | None]:
+    """A size that stays free is its name. One call has one sequence, and with a state one frame."""
+    named = {
+        free: size
+        for name, shape in given.items()
+        if len(own := source.declared[name].shape or ()) == len(shape)
+        for free, size in zip(own, shape, strict=True)
+        if isinstance(free, str) and free not in ("", "?")
+    }
+
+    def shape(name: str) -> Shape | None:
+        if name in given or (own := source.declared[name].shape) is None:
+            return given.get(name)
+
+        def size(axis: int, free: str) -> int | str:
+            is_inner = name in states or (states and axis < len(own) - 1)
+            is_first = not axis and len(own) > 1 and not _TIME.fullmatch(free)
+            is_ids = len(own) < 3 and classes_of(source.graph, source.arrays, name) and states
+            is_one = is_inner or is_first or is_ids or _BATCH.fullmatch(free)
+            return named.get(free, 1 if is_one else free or "?")
+
+        return tuple(size(axis, x) if isinstance(x, str) else x for axis, x in enumerate(own))
+
+    return {name: shape(name) for name in names}
+
+
+def is_whole(shape: Shape | None) -> bool:
+    return shape is not None and not any(isinstance(size, str) for size in shape)
+
+
+def fixed_inputs(source: Source) -> dict[str, Any]:
+    """Single integers that are no ids, each with a number that it is compared with, or `...`."""
+    found = {}
+    for name in source.graph.inputs:
+        dtype, shape = source.declared[name]
+        if not dtype or dtype.kind == "f" or shape is None or shape[1:]:
+            continue
+        is_single = all(size == 1 or isinstance(size, str) for size in shape)
+        if is_single and not classes_of(source.graph, source.arrays, name):
+            found[name] = _compared_with(source, name)
+    return found
+
+
+def _compared_with(source: Source, name: str) -> Any:
+    graph = source.graph
+    stored = {**graph.constants, **{own: source.arrays[id] for own, id in graph.weights.items()}}
+    tests = (node for node in graph.nodes if node.operator == "Equal" and name in node.inputs)
+    values = (stored[other] for node in tests for other in node.inputs if other in stored)
+    return next((value.item() for value in values if value.size == 1), ...)
+
+
+def state_pairs(source: Source) -> dict[str, Any]:
+    """Inputs with the output that feeds each: by their names, or by a shape that only they have.
+
+    Where an output might feed an input, but neither tells, it is `...`.
+    """
+    inputs, outputs = list(source.graph.inputs), list(source.graph.outputs)
+    pairs: dict[str, Any] = {}
+
+    def fits(name: str, output: str) -> bool:
+        (dtype, shape), (other_dtype, other) = source.declared[name], source.declared[output]
+        if shape is None or other is None or len(shape) != len(other):
+            return dtype == other_dtype and (shape is None or other is None)
+        sizes = zip(shape, other, strict=True)
+        return dtype == other_dtype and all(a == b or str in (type(a), type(b)) for a, b in sizes)
+
+    def by_shape(name: str, output: str) -> bool:
+        """A second signal, such as the far end of a call, has the first one's shape."""
+        is_own = source.declared[name].shape != source.declared[inputs[0]].shape
+        return is_own and output != outputs[0] and fits(name, output)
+
+    def by_name(name: str, output: str) -> bool:
+        stem, other = _stem(name), _stem(output)
+        return bool(stem) and (other in (stem, stem + "n") or stem == other[:-1] + "0" != other)
+
+    for test in (by_name, by_shape):
+        free = [name for name in inputs[test is by_shape :] if name not in pairs]
+        left = [output for output in outputs if output not in pairs.values()]
+        links = [(name, output) for name in free for output in left if test(name, output)]
+        for name, output in links:
+            if sum(a == name or b == output for a, b in links) == 1:
+                pairs[name] = output
+        if pairs and inputs[0] in pairs and (len(pairs) == len(inputs) or not _is_state(inputs[0])):
+            del pairs[inputs[0]]
+    left = [output for output in outputs if output not in pairs.values()]
+    unsure = (n for n in inputs[1:] if n not in pairs and any(fits(n, output) for output in left))
+    return pairs | dict.fromkeys(unsure if left[1:] else (), ...)
+
+
+def _is_state(name: str) -> bool:
+    """`audio_in` and `audio_out` are a pair too, so the first input needs more of a sign."""
+    return bool(re.search(r"state|cache|hidden|memory|^[hc]\d?$", _stem(name)))
+
+
+def _stem(name: str) -> str:
+    """`h` for `h_in`, `new_h` and `hOut`."""
+    words = re.findall(r"[a-z]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    stem = "".join(word for word in words if not _DIRECTION.match(word))
+    return "" if stem.isdigit() else stem
+
+
+def spelt_call(source: Source, options: Mapping[str, Mapping[str, Any]]) -> str:
+    """The call, and its options on the command line. What is unknown is `...`."""
+    arguments, flags = [repr(str(source.path))], []
+    for option, values in options.items():
+        pairs = ", ".join(f"{name!r}: {_in_python(value)}" for name, value in values.items())
+        arguments += [f"{option}={{{pairs}}}"] * bool(values)
+        for name, value in values.items():
+            text = value if isinstance(value, str) else re.sub(r"[() ]|,\)", "", _in_python(value))
+            flags += [f"--{option}", f"{name}={text}"]
+    return f"nj.onnx_model({', '.join(arguments)}), or give a command {shlex.join(flags)}"
+
+
+def _in_python(value: Any) -> str:
+    if isinstance(value, tuple):
+        value = tuple(... if isinstance(size, str) else size for size in value)
+    if isinstance(value, str):
+        return repr(value)
+    return f"{... if value is None else value!r:.200}".replace("Ellipsis", "...")
