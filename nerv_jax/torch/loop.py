@@ -16,6 +16,7 @@ from nerv_jax.torch.pieces import Pieces
 from nerv_jax.torch.recording import Recording
 from nerv_jax.torch.surroundings import Surroundings
 from nerv_jax.torch.tape import Name
+from nerv_jax.torch.threads import alone
 
 _MOST_PROGRAMS = 256
 _PROGRAMS: OrderedDict[Any, Pieces] = OrderedDict()
@@ -26,7 +27,8 @@ def run(cell: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
     (states, structure), frames = jax.tree.flatten(carry), jax.tree.leaves(xs)
     steps = _checked_steps(states, frames)
     surroundings = Surroundings(cell)
-    recording = Recording().take(cell, carry, xs)
+    with alone():
+        recording = Recording().take(cell, carry, xs)
     tape = recording.tape
     if surroundings.change(recording.captured.values()):
         checked_tape(recording, cell, carry, xs)  # it refuses, unless another thread did that

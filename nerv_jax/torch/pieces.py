@@ -5,6 +5,7 @@ it is. So those steps compute what the first real one does, and can make no NaN 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from nerv_jax.torch.threads import Turns
 
 # A longer piece wastes more on a short sequence, and a shorter one more on its call.
 _SHORTEST, _LONGEST = 32, 128
+# The steps of a small cell cost less beside a call, so it takes up to this many values and steps.
+_SMALL_VALUES, _SMALL_STEPS = 1 << 19, 1024
 
 
 def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +41,9 @@ class Pieces:
 
     def __init__(self, tape: Tape, steps: int) -> None:
         self.tape, self.turns = tape, Turns()
-        self.length = max(_SHORTEST, -(-steps // -(-steps // _LONGEST)))
+        values = sum(math.prod(tape.kinds[name][0]) for name in (*tape.carried, *tape.frames))
+        longest = min(max(_LONGEST, _SMALL_VALUES // max(1, values)), _SMALL_STEPS)
+        self.length = max(_SHORTEST, -(-steps // -(-steps // longest)))
         self._zeros = {
             name: np.zeros(shape, jax_type(dtype))
             for name, (shape, dtype, wants_gradient) in tape.kinds.items()

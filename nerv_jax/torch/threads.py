@@ -11,10 +11,25 @@ from collections.abc import Iterator
 
 import torch
 
-# It is found among the libraries that PyTorch's own has loaded, if that has OpenMP 5.
-_PAUSE = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+# They are found among the libraries that PyTorch's own has loaded, if that has OpenMP 5 and MKL.
+_PAUSE, _SET_THREADS, _SWAP_MKL_THREADS = (
+    getattr(ctypes.CDLL(torch._C.__file__), name, lambda _: 0)
+    for name in ("omp_pause_resource_all", "omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+)
 _SOFTLY = 1
 _SECONDS_A_THREAD = 2e-4  # a loop that is done sooner gains less than starting a thread costs
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """PyTorch wakes no thread for this one. `torch.set_num_threads` would reach others too."""
+    threads, for_products = torch.get_num_threads(), _SWAP_MKL_THREADS(1)
+    _SET_THREADS(1)
+    try:
+        yield
+    finally:
+        _SET_THREADS(threads)
+        _SWAP_MKL_THREADS(for_products)
 
 
 class Turns:
@@ -25,7 +40,7 @@ class Turns:
 
     @contextlib.contextmanager
     def next(self) -> Iterator[None]:
-        if _PAUSE and self._seconds > _SECONDS_A_THREAD * torch.get_num_threads():
+        if self._seconds > _SECONDS_A_THREAD * torch.get_num_threads():
             _PAUSE(_SOFTLY)
         started = time.perf_counter()
         yield

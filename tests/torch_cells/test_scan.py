@@ -281,6 +281,17 @@ def test_pytorchs_threads_leave_during_a_long_loop_and_come_back():
     assert torch.ones(1 << 20).sum() == 1 << 20 and torch.get_num_threads() == threads
 
 
+def test_a_cell_is_recorded_on_one_thread_and_the_others_come_back_after_an_error():
+    def cell(h, x):
+        raise LookupError(torch.get_num_threads())
+
+    if sys.platform != "linux" or (threads := torch.get_num_threads()) == 1:
+        pytest.skip("needs Linux and two threads")
+    with pytest.raises(LookupError, match=r"^1$"):
+        nj.torch.scan(cell, H, drawn(1, 5, 3, 4))
+    assert torch.get_num_threads() == threads
+
+
 def test_tensors_may_be_changed_in_place_after_the_call():
     cell, xs = simple(), drawn(1, 32, 3, 4)
     expected = torch.autograd.grad(python_loop(cell, H, xs)[1].sum(), [xs, cell.linear.weight])
