@@ -172,6 +172,11 @@ def sequences(after):
         page.tags[:, 0], model(page.frames[0]).argmax(-1)
     )  # no move is scored yet
 
+    page = after("L.GaussianLoss(")
+    truth = np.sin(np.arange(40, 52) / 2)[:, None]
+    assert ((page.low < truth) & (truth < page.high)).all()
+    assert abs((page.high - page.low).mean() - 2 * 1.28 * 0.1) < 0.05
+
     page = after("prompts=")
     assert len(page.continued) == 2
     for prompt, found in zip([[2], [3, 2]], page.continued, strict=True):

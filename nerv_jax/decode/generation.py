@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -10,12 +12,10 @@ from nerv_jax.compiler.cached import cached_jit
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.decode.beam import Task, beam_search
 from nerv_jax.decode.choice import Search
+from nerv_jax.decode.feedback import decoder_of, distribution_of, takes_ids
 from nerv_jax.decode.stepwise import Past, Prompts, Stepwise
 from nerv_jax.errors import DataError, UsageError, check_amount, check_count, check_kind, listing
 from nerv_jax.graph import checks, padding
-from nerv_jax.graph.network import Network
-from nerv_jax.graph.outputs import prediction_ports
-from nerv_jax.layers.activations import Softmax
 from nerv_jax.layers.base import Params
 from nerv_jax.model import Model
 
@@ -38,14 +38,19 @@ def generate(
     n_best: bool = False,
     batch_size: int = 32,
     output: str | None = None,
+    fed: str | None = None,
+    samples: int | None = None,
 ) -> list[Any]:
     """Let a model read its own output; gives the ids `[n]` for each source, without `end`.
 
-    What is chosen goes to the one input on the output's time axis. Layers off that axis run once.
-    If that input takes frames and not ids, it gets the output itself, for `max_length` steps.
+    What is chosen goes to an input on the output's time axis. Layers off that axis run once.
+    If that input takes frames and not ids, it gets the output itself, or its median under a
+    `GaussianLoss` or a `QuantileLoss`, and the result is `[max_length, dim]` for each source.
 
     Args:
         sources: a list of sequences for each other input that the output needs, in their order.
+            On the output's own axis they are known for the future, and run from the prompt's
+            first frame on. So do the later columns of an input that is wider than the output.
         start: the id that is fed first. A network that delays the fed input itself takes none.
         prompts: a sequence for each source, which is fed after `start` and is not given back.
         end: the id that ends a sequence.
@@ -54,6 +59,8 @@ def generate(
         temperature: above 0, draw samples, among the `top_k` likeliest ids if that is given.
         n_best: give a list of `(ids, score)` for each source: all hypotheses, or all samples.
         output: the port of the logits; by default the first prediction.
+        fed: the input that gets the output, such as "<input>[2]", where several could.
+        samples: draw this many paths of frames, `[samples, max_length, dim]`, from such a loss.
     """
     check_kind("model", model, Model, "a Model, such as trainer.model(state)")
     for name, count in {"max_length": max_length, "beam": beam, "batch_size": batch_size}.items():
@@ -65,13 +72,21 @@ def generate(
         check_count("top_k", top_k)
         if not temperature:
             raise UsageError("top_k is for sampling. Give a temperature above 0, such as 1.0.")
-    decoder = decoder_of(model.network, output)
-    wiring = model.network.wiring
-    takes_ids = _takes_ids(decoder)
-    if not takes_ids and (beam > 1 or temperature or n_best or (start, end) != (None, None)):
+    decoder = decoder_of(model.network, output, fed, len(sources))
+    wiring = decoder.network.wiring
+    has_ids = takes_ids(wiring, decoder.fed)
+    if samples is not None:
+        check_count("samples", samples)
+        if has_ids or not (loss := distribution_of(wiring, decoder.scores)):
+            raise UsageError(
+                "samples is for a network that ends in a GaussianLoss or a QuantileLoss. "
+                + ("Draw ids with temperature= and beam=." if has_ids else "Train with one.")
+            )
+        loss.check_spread()
+    if not has_ids and (beam > 1 or temperature or n_best or (start, end) != (None, None)):
         raise UsageError(
-            f"{decoder.fed} takes frames, so there are no ids to search among. Give only sources, "
-            "prompts and max_length."
+            "The network takes frames, so there are no ids to search among. Give only sources, "
+            "prompts and max_length, and samples to draw paths."
         )
     classes = wiring.widths[decoder.scores]
     for name, id in {"start": start, "end": end}.items():
@@ -88,9 +103,9 @@ def generate(
     )  # fmt: skip
     results: dict[int, Any] = {}
     for chosen, task in tasks(decoder, sources, start, prompts, max_length, batch_size, seed):
-        if not takes_ids:
-            frames = np.asarray(_continued(decoder, max_length, model.device_params, task))
-            results |= {index: frames[:, slot].copy() for slot, index in enumerate(chosen)}
+        if not has_ids:
+            frames = np.asarray(_paths(decoder, max_length, samples, model.device_params, task))
+            results |= {index: frames[slot].copy() for slot, index in enumerate(chosen)}
             continue
         found = beam_search(search, [model.device_params], task, normalize, temperature)
         for index, hypotheses in zip(chosen, found, strict=False):
@@ -125,7 +140,17 @@ def tasks(
         for number, (column, axis) in enumerate(zip(sources, axes, strict=True), start=1)
     ]
     count = len(columns[0]) if columns else 1 if prompts is None else len(prompts)
-    columns.append(_prompts(decoder, start, prompts, count))
+    padding.lengths_by_axis(columns, [None] * len(columns))  # which compares their counts
+    given = _prompts(decoder, start, prompts, count)
+    limits = _limits(decoder, columns, given, max_length)
+    # With known inputs the axis runs on past the prompt, where zeros stand for what will be fed.
+    spans = np.array(list(map(len, given)), int)
+    spans += limits - decoder.reads_present if decoder.known else 0
+    for number, (end, axis) in enumerate(zip(decoder.sources, axes, strict=True)):
+        if end in decoder.known:
+            columns[number] = [x[:span] for x, span in zip(columns[number], spans, strict=True)]
+        padding.check_no_gaps(columns[number], f"source {number + 1}", per_frame=bool(axis))
+    columns.append([padding.pad_slots(x, span) for x, span in zip(given, spans, strict=True)])
     axes.append(wiring.axis(decoder.fed))
     lengths = sum(padding.lengths_by_axis(columns, axes).values())
     order = np.argsort(-np.asarray(lengths), kind="stable")
@@ -139,14 +164,15 @@ def tasks(
         for end, array in zip([*decoder.sources, decoder.fed], arrays, strict=True):
             inputs[end.port] = array
         checks.as_chunk(wiring, plan, inputs, flags, np.arange(slots) < len(chosen))
-        inputs[decoder.fed.port], marks = None, flags.pop(str(axes[-1]))
-        longest = max(len(columns[-1][index]) for index in chosen)
-        steps = longest if longest < 2 else len(marks)  # a lone start needs no loop
-        fed = arrays[-1].astype(np.int32 if _takes_ids(decoder) else np.float32)
-        limits = padding.pad_slots([min(max_length, 2**30)] * len(chosen), slots).astype(np.int32)
-        forced = Prompts(fed[:steps], marks[:steps]) if steps else None
+        inputs[decoder.fed.port] = None
+        del flags[str(axes[-1])]
+        longest = max(own := [len(given[index]) for index in chosen])
+        steps = longest if longest < 2 else search_length(longest)  # a lone start needs no loop
+        fed = arrays[-1][:steps].astype(np.int32 if takes_ids(wiring, decoder.fed) else np.float32)
+        forced = Prompts(fed, padding.sequence_flags(own, steps, slots)) if steps else None
+        own_limits = padding.pad_slots(limits[chosen], slots).astype(np.int32)
         own_seeds = padding.pad_slots(seeds[chosen], slots)
-        yield chosen, Task(inputs, flags, limits, forced, seeds=own_seeds)
+        yield chosen, Task(inputs, flags, own_limits, forced, seeds=own_seeds)
 
 
 def search_length(length: int) -> int:
@@ -154,42 +180,26 @@ def search_length(length: int) -> int:
     return max(_SHORTEST, 1 << (length - 1).bit_length())
 
 
-def decoder_of(network: Network, output: str | None) -> Stepwise:
-    """The decoder that feeds `output`, or the first prediction, to the input on its axis."""
-    wiring = network.wiring
-    plan = network.plan([output or prediction_ports(network)[0]])
-    scores = plan.outputs[0].source
-    if isinstance(wiring.layers.get(scores.layer), Softmax):
-        scores = wiring.feeds[scores.layer][0].source
-    on_axis = [end for end in plan.inputs if wiring.axis(end) == wiring.axis(scores)]
-    decoder = Stepwise(network, (on_axis or plan.inputs)[-1], scores)
-    widths = wiring.widths[scores], wiring.widths[decoder.fed]
-    if not _takes_ids(decoder) and widths[0] != widths[1]:
-        raise UsageError(
-            f"{scores} is {widths[0]} wide, so it cannot be fed to {decoder.fed}, which takes "
-            f"{widths[1]}. Name the port to feed back with output=."
-        )
-    return decoder
-
-
-def _takes_ids(decoder: Stepwise) -> bool:
-    wiring = decoder.network.wiring
-    return any(wiring.port(reader).kind == "ids" for reader, _ in wiring.readers[decoder.fed])
-
-
 def _prompts(
     decoder: Stepwise, start: int | None, prompts: Sequence[Any] | None, count: int
 ) -> list[np.ndarray]:
     if start is not None and not decoder.reads_present:
         raise UsageError(f"The network delays {decoder.fed} itself, so it takes no start.")
-    frame = () if _takes_ids(decoder) else (decoder.network.wiring.widths[decoder.fed] or 1,)
+    wiring = decoder.network.wiring
+    frame = () if takes_ids(wiring, decoder.fed) else (wiring.widths[decoder.fed] or 1,)
     given = padding.as_sequences([[]] * count if prompts is None else prompts, "prompts")
     if len(given) != count:
         raise DataError(f"There are {count} sources but {len(given)} prompts.")
+    padding.check_no_gaps(given, "the prompts")
     if not any(map(len, given)):
         given = [np.zeros((0, *frame), np.int32)] * count
     elif np.prod(given[0].shape[1:]) == np.prod(frame):
         given = [prompt.reshape(len(prompt), *frame) for prompt in given]
+    else:
+        raise DataError(
+            f"The prompts have frames of shape {list(given[0].shape[1:])}, but what is fed back "
+            f"has {list(frame)}. Give only that as prompts, and all other inputs as sources."
+        )
     if start is not None:
         given = [np.insert(prompt, 0, start, axis=0) for prompt in given]
     if decoder.reads_present and not all(map(len, given)):
@@ -200,14 +210,47 @@ def _prompts(
     return given
 
 
-@cached_jit(static=2)
-def _continued(decoder: Stepwise, steps: int, params: Params, task: Task) -> Array:
-    batch = len(task.limits)
+def _limits(
+    decoder: Stepwise, columns: list[Any], prompts: list[np.ndarray], max_length: int
+) -> np.ndarray:
+    """The steps of each sequence. Ids end with their known inputs, and frames must have enough."""
+    limits = np.full(len(prompts), min(max_length, 2**30))
+    least = 1 if takes_ids(decoder.network.wiring, decoder.fed) else max_length
+    for number, (end, column) in enumerate(zip(decoder.sources, columns, strict=True), start=1):
+        if end not in decoder.known:
+            continue
+        for index, (frames, prompt) in enumerate(zip(column, prompts, strict=True)):
+            past = len(prompt) - decoder.reads_present
+            limits[index] = min(limits[index], len(frames) - past)
+            if limits[index] < least:
+                raise DataError(
+                    f"Sequence {index} of source {number} has {len(frames)} frames, and needs "
+                    f"{past + least}: it is read beside the {len(prompt)} of the prompt, and then "
+                    "for each further step. Give it from the prompt's first frame on, or lower "
+                    f"max_length from {max_length}."
+                )
+    return limits
 
-    def step(past: Past, _: None) -> tuple[Past, Array]:
+
+@cached_jit(static=3)
+def _paths(decoder: Stepwise, steps: int, samples: int | None, params: Params, task: Task) -> Array:
+    """`[batch, steps, dim]`, or with a second axis of `samples`."""
+    batch, loss = len(task.limits), distribution_of(decoder.network.wiring, decoder.scores)
+
+    def step(past: Past, score: Array) -> tuple[Past, Array]:
         frame, _shown, past = decoder.step(params, memory, past, batch)
+        frame = loss.at_score(frame, score) if loss else frame
         return decoder.after(params, memory, past, frame), frame
+
+    def path(scores: Array) -> Array:
+        return lax.scan(step, past, scores)[1].swapaxes(0, 1)
+
+    def draw(seed: Array) -> Array:
+        assert loss and samples
+        return jax.random.normal(jax.random.key(seed), (samples, steps, loss.dim))
 
     with Tuning().products():
         memory, past = decoder.encode(params, task.inputs, task.flags, task.prompts, batch)
-        return lax.scan(step, past, length=steps)[1]
+        if samples is None:
+            return path(jnp.zeros(steps))
+        return jax.vmap(path, out_axes=1)(jax.vmap(draw, out_axes=2)(task.seeds))

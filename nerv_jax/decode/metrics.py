@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from nerv_jax.decode.generation import decoder_of, generate
+from nerv_jax.decode.feedback import decoder_of
+from nerv_jax.decode.generation import generate
 from nerv_jax.decode.host_metrics import Examples, HostMetric
 from nerv_jax.decode.labels import loss_layer, predict_labels
 from nerv_jax.errors import DataError, UsageError, check_kind, listing
@@ -58,7 +59,7 @@ class SequenceMetric(HostMetric):
                 )
             hypotheses = list(decoded)
         elif "end" in search:
-            ports = decoder_of(model.network, search.get("output")).sources
+            ports = decoder_of(model.network, search.get("output"), search.get("fed")).sources
             hypotheses = generate(model, *(examples.columns[end.port] for end in ports), **search)
             references = [ids[ids != search["end"]] for ids in references]
         else:

@@ -20,7 +20,8 @@ from nerv_jax.layers.base import Context, Params, Whole
 from nerv_jax.ops.borders import SEQ_NORM, select
 
 # What a decoder reads of the encoder, by port: a `Whole`, or `[1, batch, dim]` for one value a
-# sequence. So the batch is the second axis of every leaf.
+# sequence; and its own inputs that are known for every step, `[time, batch, ...]`.
+# So the batch is the second axis of every leaf.
 Memory = dict[str, Any]
 
 
@@ -31,11 +32,13 @@ class Past(NamedTuple):
         layers: the layers' own states, by name.
         lines: `[batch, delay, dim]` by delayed feed, oldest first.
         values: by port, what the next half of a step reads of the half before.
+        time: the number of the step, if there are known inputs to read.
     """
 
     layers: dict[str, Any]
     lines: dict[str, Array]
     values: dict[str, Array]
+    time: Array | None = None
 
 
 class Prompts(NamedTuple):
@@ -69,12 +72,10 @@ class Stepwise:
     def __post_init__(self) -> None:
         wiring, axis = self.network.wiring, self.network.wiring.axis(self.fed)
         plan = self.network.plan([str(self.scores)])
-        on_axis = [end for end in plan.inputs if wiring.axis(end) == axis]
-        if axis is None or wiring.axis(self.scores) != axis or on_axis != [self.fed]:
+        if axis is None or wiring.axis(self.scores) != axis or self.fed not in plan.inputs:
             raise UsageError(
-                f"{self.scores} cannot be fed back: exactly one of the inputs that it needs must "
-                "lie on its time axis. Put a source on its own, as with "
-                'axes={"<input>[1]": "source"}.'
+                f"{self.scores} cannot be fed back: it must have a value for each frame of an "
+                "input that it needs. A model that pools gives its answer at once, by predict."
             )
         for name in plan.layers:
             layer, ports = wiring.layers[name], wiring.layers[name].input_ports()
@@ -88,7 +89,8 @@ class Stepwise:
                 if is_bad:
                     raise UsageError(
                         f"Layer {name!r} cannot be run step by step. A decoder's layers read the "
-                        "present and past of their own time axis, and other axes undelayed."
+                        "present and past of their own time axis, and other axes undelayed. Put "
+                        'a source on its own, as with axes={"<input>[1]": "source"}.'
                     )
 
     @property
@@ -100,6 +102,11 @@ class Stepwise:
     def sources(self) -> list[End]:
         """The network's other inputs that the scores need."""
         return [end for end in self._plan.inputs if end != self.fed]
+
+    @cached_property
+    def known(self) -> list[End]:
+        """The sources on the decoder's own axis, which have a frame for every step."""
+        return list(filter(self._is_inner, self.sources))
 
     def encode(
         self, params: Params, inputs: Sequence[Any], flags: Any, prompts: Prompts | None, batch: int
@@ -123,6 +130,7 @@ class Stepwise:
             return jnp.zeros((batch, feed.delay, width)) + first
 
         memory = {str(end): remembered(end) for end in outer}
+        memory |= {str(end): jnp.asarray(inputs[end.port]) for end in self.known}
         past = Past(
             {
                 name: wiring.layers[name].initial_state(slot_params(wiring, name, params), batch)
@@ -130,6 +138,7 @@ class Stepwise:
             },
             {str(feed): line(feed) for feed in self._delayed},
             {},
+            jnp.zeros(batch, jnp.int32) if self.known else None,
         )
         if prompts is None:
             return memory, past
@@ -147,6 +156,9 @@ class Stepwise:
         self, params: Params, memory: Memory, past: Past, batch: int
     ) -> tuple[Array, Array | None, Past]:
         """The scores `[batch, classes]`, the shown port, and what `after` takes."""
+        place = past.time, jnp.arange(batch)
+        frames = {str(end): memory[str(end)].at[place].get(mode="clip") for end in self.known}
+        past = past._replace(values=past.values | frames)
         now, past = self._run(self._early, params, memory, past, batch)
         late = [feed for name in self._late for feed in self.network.wiring.feeds[name]]
         wanted = {str(feed.source) for feed in (*late, *self._delayed)}
@@ -165,7 +177,8 @@ class Stepwise:
             )
             for feed in self._delayed
         }
-        return Past(past.layers, lines, fed if self.reads_present else {})
+        time = None if past.time is None else past.time + 1
+        return Past(past.layers, lines, fed if self.reads_present else {}, time)
 
     def _run(
         self, names: Sequence[str], params: Params, memory: Memory, past: Past, batch: int

@@ -112,7 +112,7 @@ def pad_sequences(arrays: Sequence[np.ndarray], steps: int, batch: int) -> np.nd
     return padded
 
 
-def pad_slots(values: Sequence[Any], batch: int) -> np.ndarray:
+def pad_slots(values: Sequence[Any] | np.ndarray, batch: int) -> np.ndarray:
     """`[batch, ...]` from one value a sequence, and zeros after them."""
     stacked = np.asarray(values)
     return np.pad(stacked, [(0, batch - len(stacked))] + [(0, 0)] * (stacked.ndim - 1))

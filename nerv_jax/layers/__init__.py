@@ -16,6 +16,7 @@ from nerv_jax.layers.attention import Attention
 from nerv_jax.layers.base import Context, Layer, Param, Port, SequenceLayer, Whole
 from nerv_jax.layers.combiners import Concat, Product, Split, Sum
 from nerv_jax.layers.convolution import Conv1d
+from nerv_jax.layers.distributions import GaussianLoss, QuantileLoss
 from nerv_jax.layers.dropout import Dropout
 from nerv_jax.layers.functions import Lambda, Recurrent
 from nerv_jax.layers.linear import Affine, Bias, Embedding, LayerNorm, RMSNorm, Scale
@@ -53,6 +54,7 @@ __all__ = [
     "Conv1d",
     "Dropout",
     "Embedding",
+    "GaussianLoss",
     "Identity",
     "Lambda",
     "Layer",
@@ -67,6 +69,7 @@ __all__ = [
     "Pool",
     "Port",
     "Product",
+    "QuantileLoss",
     "RMSNorm",
     "ReLU",
     "Recurrent",
