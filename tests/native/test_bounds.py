@@ -62,6 +62,15 @@ def test_products_in_bfloat16_with_this_processors_instructions(way, batch):
     assert kinds == ({False, True} if kernels[0].target.has_bfloat16_products else set())
 
 
+@pytest.mark.parametrize(
+    ("way", "steps", "is_packed"), [("columns", 5, False), slow("rows", 19, True)]
+)
+def test_a_large_weight_is_packed_only_for_enough_uses(way, steps, is_packed):
+    with on_machine(way, 2), running_with(between_guards) as kernels:
+        assert_agrees(Case([("gates", 1, 1), ("product", 2, 1)], steps, 7, 259), "native")
+    assert {tiling.packing is not None for tiling in kernels[0].tilings.values()} == {is_packed}
+
+
 @pytest.mark.parametrize("dtype", ["int32", "uint32", slow("int8"), slow("int64"), slow("uint64")])
 def test_no_index_leads_outside_an_array(dtype):
     limits = np.iinfo(dtype)

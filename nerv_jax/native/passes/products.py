@@ -30,7 +30,8 @@ _CALL_CYCLES, _TILE_CELLS = 25, 24  # of a tile
 _STEPS_A_BLOCK = 8  # about how many share the calls for a total
 _LANE_SUM_CYCLES = 4
 _PACKING_CYCLES = 1.5  # an element
-FEW_USES = 8  # of a weight, for which it is sooner read where it lies than packed
+# A large weight's packed copy also costs the faults of fresh pages, so it needs more uses.
+_FEW_USES, _LARGE_WEIGHT, _FEW_USES_IF_LARGE, _FEW_STEPS = 8, 1 << 16, 128, 16
 
 
 def match_products(kernel: Kernel) -> Kernel:
@@ -54,6 +55,13 @@ def axis_of(place: Read, counter: Axis) -> int | None:
 def is_along_last(place: Read, counter: Axis) -> bool:
     axis = axis_of(place, counter)
     return axis is not None and math.prod(place.array.shape[axis + 1 :]) == 1
+
+
+def has_few_uses(product: Product, steps: int) -> bool:
+    """Whether its weight is sooner read where it lies than packed."""
+    is_large = _points([*product.depth, product.width]) >= _LARGE_WEIGHT
+    most = _FEW_USES_IF_LARGE if is_large else _FEW_USES
+    return steps <= _FEW_STEPS and steps * _points(product.height) <= most
 
 
 class _Matcher:
@@ -145,7 +153,7 @@ class _Matcher:
         steps = self._kernel.program.steps
         if not _is_weight(product.right) or self._kernel.keeps_weights:
             return cycles
-        if steps * height <= FEW_USES and is_along_last(product.right, product.width):
+        if has_few_uses(product, steps) and is_along_last(product.right, product.width):
             return cycles
         return cycles + heads * depth * product.width.size * _PACKING_CYCLES / steps
 

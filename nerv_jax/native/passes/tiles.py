@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nerv_jax.native.kernel import Kernel, Packing, Run, Tile, Tiling, over, whole
 from nerv_jax.native.passes import costs
-from nerv_jax.native.passes.products import FEW_USES
+from nerv_jax.native.passes.products import has_few_uses
 from nerv_jax.native.program import Product, products
 from nerv_jax.native.target import LINE, Target
 from nerv_jax.native.terms import Axis
@@ -104,10 +104,9 @@ def _merged(runs: Sequence[Run], steps: int) -> tuple[Run, ...]:
 
 
 def _is_read_in_place(kernel: Kernel, product: Product) -> bool:
-    uses = kernel.program.steps * math.prod(axis.size for axis in product.height)
     is_ready = dict(kernel.flat(product.right).parts)[product.width] == 1 and not product.rounds
     is_ready &= product.right.array.dtype == product.assign.value.dtype
-    return uses <= FEW_USES and is_ready and not kernel.keeps_weights
+    return has_few_uses(product, kernel.program.steps) and is_ready and not kernel.keeps_weights
 
 
 def _packed(kernel: Kernel, product: Product, tiling: Tiling) -> Tiling:
