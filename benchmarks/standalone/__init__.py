@@ -1,0 +1,1 @@
+"""Exported C and WebAssembly against their peers."""
