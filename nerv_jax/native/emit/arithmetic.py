@@ -115,14 +115,33 @@ def _expm1(x: Value) -> Value:
 
 
 def _logistic(x: Value) -> Value:
-    power, rest = _exp_parts(_clipped(-x, *_FORMATS[x.dtype].exp_range))
-    return 1 / fma(rest + 1, _two_to(power), 1)
+    """A small cell waits for its gates. They must divide anyway, so in float32 they take Padé's
+    quotient for `exp`, which has far fewer steps in a row than a polynomial."""
+    own = _FORMATS[x.dtype]
+    if x.dtype == FLOAT64:
+        power, rest = _exp_parts(_clipped(-x, *own.exp_range))
+        return 1 / fma(rest + 1, _two_to(power), 1)
+    x = _clipped(x, -own.exp_range[1], -own.exp_range[0])
+    power = fma(x, -1 / _LOG_2, own.rounder)
+    n, log_2 = power - own.rounder, float(np.float32(_LOG_2))
+    near = fma(n, log_2, x)
+    square, r = near * near, fma(n, _LOG_2 - log_2, near)
+    even, odd = fma(square, 1 / 10, 1), fma(square, 1 / 120, 1 / 2)
+    above, below = fma(r, odd, even), fma(-r, odd, even)  # exp(r) = above / below
+    return above / fma(below, _two_to(power), above)
 
 
 def _tanh(x: Value) -> Value:
-    limit = _FORMATS[x.dtype].saturation
-    growth = _small_expm1(_clipped(x + x, -limit, limit))
-    return growth / (growth + 2)
+    own = _FORMATS[x.dtype]
+    if x.dtype == FLOAT64:
+        growth = _small_expm1(_clipped(x + x, -own.saturation, own.saturation))
+        return growth / (growth + 2)
+    x = _clipped(x, -own.saturation / 2, own.saturation / 2)
+    power = fma(x, 2 / _LOG_2, own.rounder)
+    r, scale = fma(power - own.rounder, -_LOG_2 / 2, x), _two_to(power)
+    # tanh(r) = odd / even and tanh(x - r) = less / more, which the addition theorem joins.
+    even, odd, less, more = fma(r, r, 2.5), fma(r, r, 15) * (r * (1 / 6)), scale - 1, scale + 1
+    return fma(odd, more, even * less) / fma(odd, less, even * more)
 
 
 def _small_expm1(x: Value) -> Value:
