@@ -65,12 +65,19 @@ def main(checkout: Path) -> None:
         model, name = model_of(kind, width), f"{kind}{width}"
         contenders = {"C": in_c(name, model, x, 1, "float32")}
         for back_end, path in libraries.items():
-            getattr(ctypes.CDLL(str(path.resolve())), f"fill_{name}")(weights_for_peer(model).ctypes)
+            getattr(ctypes.CDLL(str(path.resolve())), f"fill_{name}")(
+                weights_for_peer(model).ctypes
+            )
             contenders[back_end] = from_library(path, f"repeat_{name}", x, 1)
         expected = model.network.apply(model.params, [x[:, None]], tuning=nj.Tuning(reference=True))
         for own, contender in contenders.items():
-            np.testing.assert_allclose(contender(1), expected[0][0][:, 0], 0, TOLERANCE, err_msg=own)
+            np.testing.assert_allclose(
+                contender(1), expected[0][0][:, 0], 0, TOLERANCE, err_msg=own
+            )
         ours, *peers = times = microseconds(contenders).values()
         ratios.append(min(peers) / ours)
-        print(f"| {kind} {width} | {' | '.join(f'{t:.2f}' for t in (*times, ratios[-1]))} |", flush=True)
+        print(
+            f"| {kind} {width} | {' | '.join(f'{t:.2f}' for t in (*times, ratios[-1]))} |",
+            flush=True,
+        )
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.\n")

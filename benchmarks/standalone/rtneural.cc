@@ -34,7 +34,8 @@ static void fill(RTNeural::GRULayerT<float, 1, width> &cell, const float *&numbe
     model.get<1>().setBias(numbers); \
     model.reset(); \
   } \
-  EXPORTED __attribute__((flatten)) void repeat_##kind##width(const float *x, int frames, float *y, int times) { \
+  EXPORTED __attribute__((flatten)) void repeat_##kind##width( \
+      const float *x, int frames, float *y, int times) { \
     while (times--) \
       for (int t = 0; t < frames; t++) { \
         alignas(RTNEURAL_DEFAULT_ALIGNMENT) float frame[16] = {x[t]}; \

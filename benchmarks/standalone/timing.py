@@ -55,5 +55,12 @@ def microseconds(contenders: Mapping[str, Contender]) -> dict[str, float]:
         name: 1 + int(TURN_SECONDS / min(turn(own, 8), turn(own, 8)))
         for name, own in contenders.items()
     }
-    turns = [{n: turn(own, counts[n]) for n, own in contenders.items()} for _ in range(ROUNDS)]
+
+    def round_at(depth: int) -> dict[str, float]:
+        """Where the stack lies can double a small model's time, so each round has another depth."""
+        if depth:
+            return next(map(round_at, [depth - 1]))  # through C, which takes stack
+        return {name: turn(own, counts[name]) for name, own in contenders.items()}
+
+    turns = list(map(round_at, range(ROUNDS)))
     return {name: 1e6 * min(own[name] for own in turns) for name in contenders}

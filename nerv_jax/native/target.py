@@ -26,6 +26,7 @@ class Target:
         byte_products: the instructions that multiply int8. "vnni" takes one factor unsigned.
         block_bytes: about the most that the arrays of a block of steps may take.
         stack_bytes: the most that small arrays may take together, where they can become registers.
+        call_cycles: what it takes to enter and leave a tile.
         has_narrow_panels: whether weights are packed in panels one cache line wide, of which a
             tile reads several. One packed copy then serves vectors of every width.
     """
@@ -42,6 +43,7 @@ class Target:
     page_bytes: int = 4096
     block_bytes: int = 16 << 20
     stack_bytes: int = 1 << 30
+    call_cycles: int = 25
     has_narrow_panels: bool = False
 
     @property

@@ -34,7 +34,7 @@ class Pieces:
         windows = [layer for layer in outline.layers.values() if isinstance(layer, Window)]
         self.keeps_frames = any(window.kept for window in windows)
         # Further into a sequence nothing depends on the place, so the count never overflows.
-        self._most_seen = 1 + self.look_ahead + max((w.kept for w in windows), default=0)
+        self.most_seen = 1 + self.look_ahead + max((w.kept for w in windows), default=0)
 
     @functools.cached_property
     def network(self) -> Network:
@@ -99,7 +99,7 @@ class Pieces:
             borders[lagging(self._axis, lag)] = leading(counts[lag], steps, first == 0, False)
         carry = Carry({}, old["layers"], old["lines"])
         outputs, carry = run(self.network, self._tuning, params, arrays, borders, carry)
-        seen = jnp.minimum(seen + lengths, self._most_seen)
+        seen = jnp.minimum(seen + lengths, self.most_seen)
         new = {"seen": seen, "layers": carry.layers, "lines": carry.lines, "held": held}
         after = jax.tree.leaves(jax.tree.map(lambda a, b: a.astype(b.dtype), new, fresh))
         if ending is not None:

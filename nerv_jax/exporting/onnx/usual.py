@@ -110,7 +110,7 @@ class _FullPieces(Pieces):
         """An operator treats its first frame like any other."""
         first = jax.eval_shape(functools.partial(self._first_state, batch=1), dict(params))
         plain = all(isinstance(self._outline.layers[name], Operator) for name in first["layers"])
-        return 0 if plain and not first["lines"] else self._most_seen
+        return 0 if plain and not first["lines"] else self.most_seen
 
     def advance_all(
         self, params: Params, state: Sequence[Array], inputs: Sequence[Array], lengths: Array
@@ -129,7 +129,7 @@ class _FullPieces(Pieces):
         arrays = [*inputs, *[jnp.zeros((steps, batch), jnp.int32)] * len(self._clocks)]
         carry = Carry({}, old["layers"], old["lines"])
         outputs, carry = run(self.network, self._tuning, params, arrays, borders, carry)
-        seen = lax.clamp(self._most_seen, lengths, self._most_seen)  # one node; a fill takes two
+        seen = lax.clamp(self.most_seen, lengths, self._most_seen)  # one node; a fill takes two
         held = {given.name: x for given, x in pairs if not given.axis}
         new = {"seen": seen, "layers": carry.layers, "lines": carry.lines, "held": held}
         return outputs, jax.tree.leaves(jax.tree.map(lambda a, b: a.astype(b.dtype), new, fresh))

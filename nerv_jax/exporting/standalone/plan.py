@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from nerv_jax.compiler.opening import flattened
 from nerv_jax.compiler.packed import PackedStep
 from nerv_jax.compiler.rules.table import Refusal
 from nerv_jax.compiler.step import Step, Value
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
+from nerv_jax.exporting.signature import SEEN
+from nerv_jax.exporting.standalone.choices import without_idle_choices
 from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.layers.base import Layer
 from nerv_jax.model import Model
@@ -119,9 +122,11 @@ def _traced(pieces: Pieces, recipe: Recipe) -> tuple[Step, list[Value]]:
         outputs, _, state = pieces.advance(params, state, inputs, lengths, None, drained)
         return state, [y[0] for y in outputs]
 
-    states = list(pieces.state_kinds(dict(recipe.kinds), 1).values())
+    states = pieces.state_kinds(dict(recipe.kinds), 1)
     frames = blank(pieces, (), 1) + [np.zeros(1, np.int32)] * bool(pieces.look_ahead)
-    return step_of(step, recipe, states, frames)
+    own, learnt = step_of(step, recipe, list(states.values()), frames)
+    seen = own.states[list(states).index(SEEN)]
+    return without_idle_choices(flattened(own), seen, pieces.most_seen), learnt
 
 
 def _variant(

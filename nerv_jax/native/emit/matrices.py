@@ -15,7 +15,7 @@ from nerv_jax.native.target import LINE, Target
 from nerv_jax.native.terms import BOOL, INT64
 
 _UNROLL = 2
-_SUMS_IN_FLIGHT = 8  # that keep the multipliers busy
+_SUMS_IN_FLIGHT, _MOST_SUMS = 8, 12  # that keep the multipliers busy; that fit any registers
 
 
 class Operands(NamedTuple):
@@ -190,7 +190,7 @@ def _emit_tile(code: Writer, form: _TileForm) -> None:
     if len(counts) > form.rows:  # whichever side has fewer values stays in registers
         cells.sort(key=lambda cell: cell[1])
     # Few sums would wait for themselves, so alternate steps of the depth have their own.
-    chains = max(1, min(4, _SUMS_IN_FLIGHT // len(cells)))
+    chains = max(1, min(4, over(_SUMS_IN_FLIGHT, len(cells)), _MOST_SUMS // len(cells)))
     zero, unroll = code.constant(0, dtype, lanes), max(_UNROLL, chains)
     sums = [{cell: code.slot(zero) for cell in cells} for _ in range(chains)]
     for row in range(form.rows):

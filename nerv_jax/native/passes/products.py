@@ -26,7 +26,7 @@ from nerv_jax.native.terms import (
     read,
 )
 
-_CALL_CYCLES, _TILE_CELLS = 25, 24  # of a tile
+_TILE_CELLS = 24
 _STEPS_A_BLOCK = 8  # about how many share the calls for a total
 _LANE_SUM_CYCLES = 4
 _PACKING_CYCLES = 1.5  # an element
@@ -149,7 +149,7 @@ class _Matcher:
             return math.inf  # nothing is used twice, and a plain loop can fuse
         vectors = over(product.width.size, self._kernel.target.lanes(product.right.dtype))
         calls = over(height * vectors, _TILE_CELLS) / (_STEPS_A_BLOCK if product.is_total else 1)
-        cycles = heads * (height * vectors * depth / 2 + calls * _CALL_CYCLES)
+        cycles = heads * (height * vectors * depth / 2 + calls * self._kernel.target.call_cycles)
         steps = self._kernel.program.steps
         if not _is_weight(product.right) or self._kernel.keeps_weights:
             return cycles

@@ -25,7 +25,7 @@ _BYTE = np.dtype("u1")
 def _machine(vector_bytes: int, registers: int, byte_products: str) -> Target:
     return Target(
         "c", "", "", "", vector_bytes, registers,
-        byte_products=byte_products, stack_bytes=1024, has_narrow_panels=True,
+        byte_products=byte_products, stack_bytes=1024, call_cycles=5, has_narrow_panels=True,
     )  # fmt: skip
 
 
