@@ -62,9 +62,13 @@ int main(int count, char **words) {{
 """
 
 
+def has(*tools):
+    """Programs or Python packages."""
+    return all(shutil.which(tool) or find_spec(tool) for tool in tools)
+
+
 def needs(*tools):
-    missing = [tool for tool in tools if not (shutil.which(tool) or find_spec(tool))]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+    return pytest.mark.skipif(not has(*tools), reason=f"needs {', '.join(tools)}")
 
 
 def run(*command, **options):
