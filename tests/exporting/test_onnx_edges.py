@@ -96,6 +96,11 @@ def extreme(function):
     return lambda x, y: [*reduced(function)(x, y), function(x, (1,)), function(y, (0, 1))]
 
 
+def pooled(x, first, how):
+    plain = lax.reduce_window(x, first, how, (1, 2), (2, 1), "SAME")
+    return [plain, lax.reduce_window(x, first, how, (2, 1), (1, 1), "VALID", (1, 2), (3, 1))]
+
+
 def running(function):
     return lambda x, y: [function(pairs(x, y), 2, reverse=back) for back in (False, True)]
 
@@ -184,6 +189,9 @@ TABLE = {
     "reduce_or": (BOOLS, extreme(lax.reduce_or)),
     "argmax": (ALL, lambda x, y: [pairs(x, y).argmax(2), x[:, ::-1].argmax(1), y.argmax(1)]),
     "argmin": (ALL, lambda x, y: [pairs(x, y).argmin(2), x[:, ::-1].argmin(1), y.argmin(1)]),
+    "reduce_window_sum": (FLOATS[:1], lambda x, y: pooled(x, 0.0, lax.add)),
+    "reduce_window_max": (FLOATS, lambda x, y: pooled(x, -np.inf, lax.max)),
+    "reduce_window_min": (FLOATS, lambda x, y: pooled(x, np.inf, lax.min)),
     "cumsum": (NUMBERS, running(lax.cumsum)),
     "cumprod": (NUMBERS, running(lax.cumprod)),
     "cummax": (NUMBERS, running(lax.cummax)),
@@ -266,6 +274,7 @@ NEWER |= {"call_hi_primitive", "empty", "one_minus_square", "polynomial"}
 OF_MODELS = {"dim_as_value", "onnx_operator"}
 # The order of a sum or of a search is open, and with it the sign of a zero.
 EITHER_ZERO = {"reduce_sum", "reduce_max", "reduce_min", "cumsum", "cumlogsumexp", "dot_general"}
+EITHER_ZERO |= {"reduce_window_sum", "reduce_window_max", "reduce_window_min"}
 EITHER_ZERO |= {"conv_general_dilated", "scatter-max", "scatter-min", "cummax", "cummin", "cumprod"}
 
 

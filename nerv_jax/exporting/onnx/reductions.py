@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from nerv_jax.exporting.onnx.dtypes import TOP_BIT, narrowing, ordering
 from nerv_jax.exporting.onnx.graph import Graph, NoForm, Rule, Tensor, spelt_out, type_number
+from nerv_jax.native.functions import neutral
 
 
 def _reduced(graph: Graph, name: str, x: Tensor, axes: Any) -> Tensor:
@@ -96,6 +97,25 @@ def _cumulative(combine: Callable[..., Array]) -> Rule:
     return spelt_out(function, "axis", "reverse")
 
 
+def _pooling(name: str) -> Rule:
+    """Axis by axis, each window's elements are gathered and reduced."""
+
+    def function(x: Array, sizes: Any, strides: Any, ends: Any, spread: Any, gaps: Any) -> Array:
+        config = [(*own, between - 1) for own, between in zip(ends, spread, strict=True)]
+        if any(own != (0, 0, 0) for own in config):
+            x = lax.pad(x, np.asarray(neutral(name, x.dtype), x.dtype), config)
+        for axis, (size, stride, gap) in enumerate(zip(sizes, strides, gaps, strict=True)):
+            if (size, stride) != (1, 1):
+                count = (x.shape[axis] - (size - 1) * gap - 1) // stride + 1
+                places = stride * jnp.arange(count)[:, None] + gap * jnp.arange(size)[None]
+                x = _JOINS[name](jnp.take(x, places, axis, mode="clip"), (axis + 1,))
+        return x
+
+    options = "window_dimensions window_strides padding base_dilation window_dilation"
+    return spelt_out(function, *options.split())
+
+
+_JOINS: dict[str, Any] = {"add": lax.reduce_sum, "max": lax.reduce_max, "min": lax.reduce_min}
 _EXTREMES = {"max": "ReduceMax", "min": "ReduceMin", "or": "ReduceMax", "and": "ReduceMin"}
 _REDUCTIONS = ordering(
     {f"reduce_{name}": functools.partial(_extreme, own) for name, own in _EXTREMES.items()}
@@ -108,6 +128,7 @@ _REDUCTIONS = ordering(
 RULES: dict[str, Rule] = {
     **{name: functools.partial(_or_neutral, rule) for name, rule in _REDUCTIONS.items()},
     **ordering({"cummax": _cumulative(lax.max), "cummin": _cumulative(lax.min)}),
+    **ordering({f"reduce_window_{name}": _pooling(name) for name in ("max", "min")}),
     "argmax": functools.partial(_place_of, "ArgMax"),
     "argmin": functools.partial(_place_of, "ArgMin"),
     **narrowing(
@@ -115,6 +136,7 @@ RULES: dict[str, Rule] = {
             "cumlogsumexp": _cumulative(jnp.logaddexp),
             "cumprod": _cumulative(lax.mul),
             "cumsum": _cumsum,
+            "reduce_window_sum": _pooling("add"),
         }
     ),
 }
