@@ -11,11 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nerv_jax.compiler.rules.sums import LONGEST_RUNNING
 from nerv_jax.compiler.step import Builder, Operation, Step, Value
+from nerv_jax.native.functions import neutral
 
 _LONGEST_MATRIX, _LONGEST_FFT = 128, 1 << 14  # of a transform that is one product, or two
 _LARGEST_PRIME = 1024
 _MOST_COMPARISONS = 1 << 22  # of `top_k`, for each row
+_RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
+_RUN = 16
 _exact = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
@@ -24,7 +28,11 @@ def spelt_out(step: Step) -> Step:
         if not can_spell(operation):
             return None
         options = operation.options
-        if operation.name == "top_k":
+        if operation.name in _RUNNING:
+            function = functools.partial(
+                _running, operation.name, options["axis"], options["reverse"]
+            )
+        elif operation.name == "top_k":
             function = functools.partial(_top, options["k"])
         else:
             kind, lengths = lax.FftType(options["fft_type"]), options["fft_lengths"]
@@ -36,6 +44,9 @@ def spelt_out(step: Step) -> Step:
 
 def can_spell(operation: Operation) -> bool:
     options = operation.options
+    if operation.name in _RUNNING:
+        (x,) = operation.inputs
+        return x.shape[options["axis"]] > LONGEST_RUNNING and x.dtype.kind in "fiu"
     if operation.name == "fft":
         lengths = options["fft_lengths"]
         return all(0 < n <= _LONGEST_FFT and _factors(n)[1] <= _LARGEST_PRIME for n in lengths)
@@ -44,6 +55,22 @@ def can_spell(operation: Operation) -> bool:
     shape = operation.inputs[0].shape
     is_last = options.get("axis", -1) in (-1, len(shape) - 1)
     return is_last and 0 < options["k"] * shape[-1] <= _MOST_COMPARISONS
+
+
+def _running(name: str, axis: int, is_reversed: bool, x: Any) -> Any:
+    """Within short runs, each of which then takes in the total of those before it."""
+    if x.shape[axis] <= _RUN:
+        return getattr(lax, name)(x, axis, is_reversed)
+    x = jnp.moveaxis(jnp.flip(x, axis) if is_reversed else x, axis, -1)
+    (*others, size), filling = x.shape, np.asarray(neutral(_RUNNING[name], x.dtype), x.dtype)
+    whole = [(0, 0, 0)] * len(others)
+    runs = lax.pad(x, filling, [*whole, (0, -size % _RUN, 0)]).reshape(*others, -1, _RUN)
+    runs = getattr(lax, name)(runs, x.ndim)
+    totals = _running(name, len(others), False, runs[..., -1])
+    before = lax.pad(totals, filling, [*whole, (1, -1, 0)])[..., None]
+    y = getattr(lax, _RUNNING[name])(before, runs).reshape(*others, -1)[..., :size]
+    y = jnp.moveaxis(y, -1, axis)
+    return jnp.flip(y, axis) if is_reversed else y
 
 
 def _top(count: int, x: Any) -> Any:

@@ -245,7 +245,7 @@ def test_the_portable_forward_loop_on_a_cpu_is_the_plain_one():
     ("term", "rows", "loop", "is_plain"),
     [
         (lambda w, h: h @ w, 64, "portable", True),
-        (lambda w, h: jnp.cumsum(jnp.tile(h * w, 5), 1)[:, ::5], 32, None, True),
+        (lambda w, h: jnp.cumsum(jnp.tile(h * w, 5) * 1j, 1).imag[:, ::5], 32, None, True),
         (lambda w, h: h @ w, 1, "portable", False),  # the weight's gradient is one product
         (lambda w, h: lax.lgamma(2 + (h * w[0]) ** 2), 4, None, False),  # the way back is native
     ],

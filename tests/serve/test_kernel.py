@@ -214,6 +214,15 @@ def test_a_whole_sequence_and_a_token_take_the_kernel_too(kernel_calls):
     assert kernel_calls == [1, 1]
 
 
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "cummax", "cummin"])
+def test_a_long_running_total_stays_in_the_kernel(name):
+    def both_ways(x):
+        return sum(getattr(jax.lax, name)(x, x.ndim - 1, back) for back in (False, True))
+
+    model, x = initialised(L.Lambda(both_ways, 300, 300)), 1 + normal(0, 2, 300) / 20
+    assert_close(on_road(model, "native")(x), np.asarray(both_ways(x)))
+
+
 def test_a_whole_sequence_through_a_function_of_ones_own_does_not(kernel_calls):
     model = initialised(L.GRU(2, 2), L.Lambda(lambda x: jnp.cumsum(x, 0), 2, 2))
     assert is_native(model.stream()) and model(normal(0, 4, 2)).shape == (4, 2)

@@ -31,7 +31,7 @@ from nerv_jax.native.terms import (
 _HOW = {"sum": "add", "prod": "mul"}
 _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 # These compare each element with all others.
-_LONGEST_RUNNING, _LONGEST_SORT = 128, 32
+LONGEST_RUNNING, _LONGEST_SORT = 128, 32
 
 
 def _how(name: str, x: Tensor) -> str:
@@ -85,8 +85,8 @@ def _arg_extreme(translator: Translator, operation: Operation, x: Tensor) -> Ten
 @rule("cumsum", by_parts=True)
 def _running(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
     axis, how = operation.options["axis"], _how(operation.name.removeprefix("cum"), x)
-    if x.shape[axis] > _LONGEST_RUNNING:
-        raise Unsupported(f"it has no {operation.name} of more than {_LONGEST_RUNNING} values")
+    if x.shape[axis] > LONGEST_RUNNING:
+        raise Unsupported(f"it has no {operation.name} of more than {LONGEST_RUNNING} values")
     shape, others, here, there = _all_pairs(x, axis)
     is_in = operator.ge if operation.options["reverse"] else operator.le
     terms = translator.mapped(
