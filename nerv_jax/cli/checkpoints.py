@@ -121,7 +121,7 @@ def convert(
 
 def export(
     model: Annotated[Path, typer.Argument(help="A model in any format, or a run folder.")],
-    out: Annotated[Path, typer.Argument(help="A file that ends in .onnx or .jax.")],
+    out: Annotated[Path, typer.Argument(help="A file that ends in .onnx, .jax, .c or .wasm.")],
     streaming: Annotated[
         bool, typer.Option("--streaming", help="Also take and give the state, to run in pieces.")
     ] = False,
@@ -131,14 +131,19 @@ def export(
             metavar="PORT", help="Give this port in place of the predictions. May be repeated."
         ),
     ] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="For C and WebAssembly: float32, bfloat16 or int8.")
+    ] = None,
     state: graph_options.State = None,
     fixed: graph_options.Fixed = None,
     shapes: graph_options.Shapes = None,
     overwrite: _Overwrite = False,
 ) -> None:
-    """Write a model as ONNX or as a jax.export program, with time and batch free."""
+    """Write a model as ONNX, as a jax.export program, or as a stream in C or WebAssembly."""
     loaded = graph_options.opened(model, state, fixed, shapes)
-    nerv_jax.export(out, loaded, streaming, output or None, overwrite=overwrite)
+    nerv_jax.export(
+        out, loaded, streaming, output or None, precision=precision, overwrite=overwrite
+    )
 
 
 def _renames(options: list[str]) -> dict[str, str]:
