@@ -12,7 +12,6 @@ import re
 import statistics
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,19 +27,17 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 import nerv_jax as nj
+from benchmarks.races import Contender, Latency, durations, print_table, race
 from nerv_jax.native import calls, machine, target
 from nerv_jax.native.emit.code import POINTER, Code, Module
 from nerv_jax.native.terms import INT32, INT64
 
-ROUNDS, TURN_SECONDS, REST_SECONDS = 3, 0.2, 0.15
 THREADS = (1, 2)
 PRECISIONS = ("float32", "bfloat16", "int8")
 OURS = tuple(f"nerv_jax {precision}" for precision in PRECISIONS)
 RUNTIME, RUNTIME_INT8 = "ONNX Runtime float32", "ONNX Runtime int8"
 VINO = {"OpenVINO f32": "f32", "OpenVINO bf16": "bf16"}
 PEERS, EXPORTED = (RUNTIME, RUNTIME_INT8, *VINO), "our export"
-
-Contender = tuple[str, Callable[[], Any]]
 
 
 class Shape(NamedTuple):
@@ -177,37 +174,6 @@ def ours(shape: Shape, folder: Path) -> Iterator[Contender]:
         yield EXPORTED, in_onnx_runtime(folder / "ours.onnx", feed, threads)
 
 
-def durations(call: Callable[[], Any]) -> list[float]:
-    """The seconds of each call of one turn, after one that wakes threads and fills caches."""
-    time.sleep(REST_SECONDS)
-    call()
-    seconds, end = [], time.perf_counter() + TURN_SECONDS
-    while (start := time.perf_counter()) < end:
-        call()
-        seconds.append(time.perf_counter() - start)
-    return seconds
-
-
-class Latency(NamedTuple):
-    """In milliseconds."""
-
-    median: float
-    tail: float
-
-    def __str__(self) -> str:
-        return f"{self.median:.3g} ({self.tail:.3g})"
-
-
-def race(contenders: list[Contender]) -> dict[str, Latency]:
-    """Of contenders with one name, the one with the lowest median counts."""
-    rounds = [[durations(call) for _, call in contenders] for _ in range(ROUNDS)]
-    best: dict[str, Latency] = {}
-    for (name, _), turns in zip(contenders, zip(*rounds, strict=True), strict=True):
-        own = Latency(*np.percentile(np.concatenate(turns), [50, 99]) * 1e3)
-        best[name] = min(own, best.get(name, own))
-    return best
-
-
 def least_seconds(call: Callable[[], Any]) -> float:
     return min(durations(call))
 
@@ -262,15 +228,6 @@ def limit_cells(shape: Shape, ms: float) -> list[str]:
 
 def ratio(times: dict[str, Latency], theirs: Iterable[str], own: Iterable[str]) -> float:
     return min(times[name].median for name in theirs) / min(times[name].median for name in own)
-
-
-def print_table(title: str, head: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    head = list(head)
-    print(f"\n{title}\n")
-    for row in head, ["---"] * len(head):
-        print("|", " | ".join(row), "|")
-    for row in rows:
-        print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
 def print_speeds(shapes: dict[str, Shape]) -> None:

@@ -126,7 +126,7 @@ def spelt_call(source: Source, options: Mapping[str, Mapping[str, Any]]) -> str:
         for name, value in values.items():
             text = value if isinstance(value, str) else re.sub(r"[() ]|,\)", "", _in_python(value))
             flags += [f"--{option}", f"{name}={text}"]
-    return f"nj.onnx_model({', '.join(arguments)}), or give a command {shlex.join(flags)}"
+    return f"nj.onnx_model({', '.join(arguments)}) (for convert or export: {shlex.join(flags)})"
 
 
 def _in_python(value: Any) -> str:

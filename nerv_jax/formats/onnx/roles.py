@@ -23,7 +23,9 @@ class _Use(enum.Flag):
     SETTING = enum.auto()  # its value decides a shape, or how an operator works
     STATISTIC = enum.auto()
     WEIGHT = enum.auto()
-    TERM = enum.auto()  # added or multiplied: a weight, unless it is a single number
+    # These are weights too, unless they are single numbers.
+    SUMMAND = enum.auto()
+    FACTOR = enum.auto()
 
 
 def _uses(use: _Use, text: str) -> dict[tuple[str, int], _Use]:
@@ -35,7 +37,8 @@ def _uses(use: _Use, text: str) -> dict[tuple[str, int], _Use]:
 _USES = (
     _uses(_Use.SETTING, "Resize:123 Upsample:1 Range:012 OneHot:1 Pow:1 Dropout:12")
     | _uses(_Use.STATISTIC, "BatchNormalization:34")
-    | _uses(_Use.TERM, "Add:01 Sum:01234567 Mul:01 Concat:01234567")
+    | _uses(_Use.SUMMAND, "Add:01 Sum:01234567")
+    | _uses(_Use.FACTOR, "Mul:01")
     | _uses(
         _Use.WEIGHT,
         """MatMul:01 Gemm:012 Einsum:0123 Conv:12 ConvTranspose:12 LSTM:1237 GRU:123 RNN:123
@@ -152,19 +155,23 @@ def _role(id: str, x: np.ndarray, use: _Use) -> Role:
     is_number = x.size < 2 and not (x.ndim and use & (_Use.WEIGHT | _Use.STATISTIC))
     if use & _Use.SETTING or is_number or not x.size:
         return Role.CONSTANT
-    is_weight = bool(use & (_Use.WEIGHT | _Use.TERM)) and _Use.STATISTIC not in use
-    return Role.LEARNT if is_weight and not (_STATISTIC.search(id) or _is_made(x)) else Role.FIXED
+    is_weight = bool(use & (_Use.WEIGHT | _Use.SUMMAND | _Use.FACTOR)) and _Use.STATISTIC not in use
+    return (
+        Role.LEARNT if is_weight and not (_STATISTIC.search(id) or _is_made(x, use)) else Role.FIXED
+    )
 
 
-def _is_made(x: np.ndarray) -> bool:
+def _is_made(x: np.ndarray, use: _Use) -> bool:
     """Whether it comes of a formula: a mask, a window, a filter bank or a basis of waves."""
     if not (abs(x) < 1e9).all():
         return True
     if x.min() == x.max():  # as a bias or a scale begins
         return False
-    if np.isin(x, (-1, 0, 1)).all():
+    x = x.squeeze()
+    is_bias = x.ndim == 1 and use & (_Use.WEIGHT | _Use.SUMMAND)  # a forget gate's begins as 1
+    if np.isin(x, (-1, 0, 1)).all() and not is_bias:
         return True
-    if (x := x.squeeze()).ndim == 1:
+    if x.ndim == 1:
         return len(x) >= _SHORTEST_SIGNAL and abs(np.diff(x, 2)).max() < np.ptp(x) / 10
     is_bank = x.min() >= 0 and np.count_nonzero(x) <= x.size / 2
     return bool(is_bank) or holds_waves(x, _SHORTEST_SIGNAL)

@@ -19,13 +19,13 @@ from nerv_jax.formats.onnx.replay.table import DTYPES
 _OWN_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # before it, operators broadcast by other rules
 # These have no rule, as `onnx` defines them by operators that have.
-_DEFINED: tuple[str, ...] = (
+DEFINED: tuple[str, ...] = (
     "Attention",
     "CausalConvWithState",
     "LinearAttention",
     "RotaryEmbedding",
 )
-_DEFINED += ("GeGLU", "GroupedMatMul", "SwiGLU")
+DEFINED += ("GeGLU", "GroupedMatMul", "SwiGLU")
 
 
 class Declared(NamedTuple):
@@ -110,14 +110,14 @@ def _spelt_out(model: Any) -> Any:
         inner = (graph for node in body.node for _, graph in subgraphs(node))
         return [body, *(own for graph in inner for own in bodies(graph))]
 
-    if not any(node.op_type in _DEFINED for body in bodies(model.graph) for node in body.node):
+    if not any(node.op_type in DEFINED for body in bodies(model.graph) for node in body.node):
         return model
     for body in bodies(model.graph):
         stored = ((own.name, own.data_type, own.dims) for own in body.initializer)
         body.ClearField("value_info")
         body.value_info.extend(helper.make_tensor_value_info(*own) for own in stored)
     try:
-        typed, chosen = shape_inference.infer_shapes(model), [("", name) for name in _DEFINED]
+        typed, chosen = shape_inference.infer_shapes(model), [("", name) for name in DEFINED]
         return inliner.inline_selected_functions(typed, chosen, inline_schema_functions=True)
     except (RuntimeError, shape_inference.InferenceError):
         return model

@@ -118,6 +118,7 @@ DETECTOR = Case(
     {"state": {"state": "stateN"}, "fixed": {"rate": 16000}, "shapes": {"audio": (1, 40)}},
     (1, 40),
 )
+FLAGS = ["--state", "state=stateN", "--fixed", "rate=16000", "--shapes", "audio=1,40"]
 
 # Grouped and transposed convolutions on a cache, and a bidirectional cell over the bands.
 DENOISER = Case(

@@ -11,7 +11,8 @@ import pytest
 import nerv_jax as nj
 from nerv_jax.errors import DataError, FormatError, ParamError
 from tests.exporting.runtimes import opened
-from tests.formats.onnx.graphs import CASES, DETECTOR, written
+from tests.formats.onnx.graphs import CASES, DETECTOR, FLAGS, written
+from tests.standalone.programs import STRICT, Program, in_node, in_pieces, joined, needs
 from tests.support import L, assert_close, normal, outputs_and_gradients, random_flags
 
 each_case = pytest.mark.parametrize("name", CASES)
@@ -107,7 +108,7 @@ def test_what_a_formula_made_does_not_train(tmp_path):
         gained = Mul(masked, gain)
         bands = MatMul(gained, bank)
         shifted = Add(bands, tiny)
-        pruned = MatMul(shifted, sparse)
+        pruned = Gemm(shifted, sparse, fresh)
         positive = MatMul(pruned, around_one)
         row = Unsqueeze(positive, zero)
         longer = Resize(row, , factors)
@@ -117,9 +118,9 @@ def test_what_a_formula_made_does_not_train(tmp_path):
     arrays |= {"mask": np.arange(32.0) % 3 // 2, "gain": (32,), "tiny": [1e-5], "zero": [0]}
     arrays |= {"bank": np.maximum(0, 1 - abs(np.arange(32)[:, None] / 4 - np.arange(8)))}
     arrays |= {"sparse": normal(1, 8, 32) * (normal(2, 8, 32) > 1), "factors": [1.0, 1.0, 2.0]}
-    arrays |= {"around_one": 1 + 0.1 * normal(3, 32, 6)}
+    arrays |= {"around_one": 1 + 0.1 * normal(3, 32, 6), "fresh": np.arange(32.0) // 16}
     model = nj.onnx_model(written(tmp_path / "m.onnx", text, **arrays))
-    assert learnt(model) == {"gain", "sparse", "around_one"}
+    assert learnt(model) == {"gain", "sparse", "fresh", "around_one"}
     assert set(model.params) - learnt(model) == {"offset", "spread", "taper", "mask", "bank"}
 
 
@@ -160,6 +161,28 @@ def test_it_exports_to_onnx(made, name, tmp_path):
     x = np.stack([frames, frames], 1).astype(np.int32 if name == "tokens" else np.float32)
     (y,) = opened(tmp_path / "again.onnx", model)(x, np.int32([6, 3]))
     assert_close([y[:, 0], y[:3, 1]], [expected, expected[:3]])
+
+
+@pytest.mark.slow
+@needs("gcc")
+def test_the_command_exports_it_to_c(made, cli, tmp_path):
+    paths = [tmp_path / f"{name}.c" for name in CASES]
+    for name, path in zip(CASES, paths, strict=True):
+        flags = [*FLAGS, "--precision", "int8"] * (name == "detector")  # too small to be rounded
+        assert cli("export", made(name)[0], path, *flags).status == 0
+    program = Program(paths, ["gcc", *STRICT])
+    for name, path in zip(CASES, paths, strict=True):
+        *_, frames, expected = made(name)
+        assert_close(joined(program(path, in_pieces([frames], [True]))), [expected])
+
+
+@pytest.mark.slow
+@needs("node", "ziglang")
+def test_it_exports_to_webassembly(made, tmp_path):
+    _, model, frames, expected = made("denoiser")
+    nj.export(tmp_path / "denoiser.wasm", model)
+    results = in_node(tmp_path / "denoiser.wasm", in_pieces([frames], [True]))
+    assert_close(joined(results), [expected])
 
 
 def test_an_id_is_checked_against_its_table(made):

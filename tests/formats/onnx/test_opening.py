@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,10 +10,10 @@ import pytest
 
 import nerv_jax as nj
 from nerv_jax.errors import FormatError, MissingKeyError, UsageError
-from tests.formats.onnx.graphs import CASES, DETECTOR, LOOP, written
+from nerv_jax.formats.onnx.replay.table import OPERATORS
+from nerv_jax.formats.onnx.source import DEFINED
+from tests.formats.onnx.graphs import CASES, DETECTOR, FLAGS, LOOP, written
 from tests.support import assert_close, normal
-
-FLAGS = ["--state", "state=stateN", "--fixed", "rate=16000", "--shapes", "audio=1,40"]
 
 
 @pytest.fixture
@@ -26,10 +27,10 @@ def test_load_model_finds_the_state_by_name_or_by_shape(name, tmp_path):
     assert nj.load_model(path).network == nj.onnx_model(path, **CASES[name].options).network
 
 
-def test_load_model_spells_out_the_call(detector, cli, tmp_path):
+def test_load_model_spells_out_the_call(detector):
     with pytest.raises(FormatError, match=r"value of 'rate', nor the size .* 'audio'") as refusal:
         nj.load_model(detector)
-    call, flags = re.search(r"Call (.*), or give a command (.*)\. ", str(refusal.value)).groups()
+    call, flags = re.search(r"Call (.*) \(for .*?: (.*)\)\. ", str(refusal.value)).groups()
     model = eval(call.replace("...", "40"))
     assert model.network == nj.onnx_model(detector, **DETECTOR.options).network
     assert shlex.split(flags.replace("...", "40")) == FLAGS
@@ -104,6 +105,12 @@ def test_all_that_is_not_taken_is_named_at_once(tmp_path, load):
     for words in "Det", "own.Magic", "slope of Relu", "mode='mirror'", "Unique", "Cast with to=8":
         assert words in str(refusal.value)
     assert "RoiAlign" not in str(refusal.value)
+
+
+def test_the_manual_lists_the_operators():
+    page = (Path(__file__).parents[3] / "docs/onnx.md").read_text(encoding="utf-8")
+    listed = re.search(r"```text\n(.*?)```", page, re.DOTALL)[1].split()
+    assert set(listed) == {*OPERATORS, *DEFINED, "Constant"}
 
 
 def test_a_branch_that_is_never_taken_may_hold_anything(tmp_path):
