@@ -49,6 +49,7 @@ docs: .venv/.docs
 bench: .venv/.peer
 	$(BIN)/python -m benchmarks.device_checks
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.whole_jobs
 	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.modern_cells

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import DataError, check_count, check_kind
 from nerv_jax.graph import padding
+from nerv_jax.graph.lengths import USUAL_PASSES, shared_lengths
 from nerv_jax.graph.network import Network
 from nerv_jax.graph.outputs import prediction_ports
 from nerv_jax.graph.param_checks import check_all_read, needed_params
@@ -73,9 +76,11 @@ class Model:
         plan = self.network.plan(outputs)
         output_axes = [wiring.axis(feed.source) for feed in plan.outputs]
         answers: list[Any] = [None] * len(order)
-        for first in range(0, len(order), slots):
-            chosen = order[first : first + slots]
-            inputs, flags = padding.pad_batch(columns, axes, chosen, slots)
+        groups = [order[first : first + slots] for first in range(0, len(order), slots)]
+        steps = {axis: self._padded_lengths(own, groups, slots) for axis, own in lengths.items()}
+        for number, chosen in enumerate(groups):
+            padded = {axis: own[number] for axis, own in steps.items()}
+            inputs, flags = padding.pad_batch(columns, axes, chosen, slots, padded)
             results, _ = self.network.apply(
                 self.device_params, inputs, None, flags, outputs=outputs
             )
@@ -87,6 +92,15 @@ class Model:
                 ]
                 answers[index] = own[0] if len(own) == 1 else tuple(own)
         return answers
+
+    def _padded_lengths(
+        self, lengths: np.ndarray, groups: list[np.ndarray], slots: int
+    ) -> list[int]:
+        own = [padding.bucket_length(int(lengths[chosen].max())) for chosen in groups]
+        if len(set(own)) < 2 or not Tuning().stops_loops_early:
+            return own
+        shared = shared_lengths(self.network.wiring, Counter(own), slots, USUAL_PASSES)
+        return [shared[length] for length in own]
 
     def stream(
         self,

@@ -1,15 +1,13 @@
 """Chooses what the forward loop keeps for the backward one: the fewest bytes that will do."""
 
-from collections.abc import Sequence
-
-import numpy as np
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from nerv_jax.compiler.safety import CONTROL_FLOW, is_cheap, obstacle
 from nerv_jax.compiler.step import Operation, Value
 
 _SOURCE, _SINK = 0, 1
-_LARGEST = 1 << 12  # sizes are scaled to this, so that their sum fits SciPy's 32 bits
-_UNCUT = 1 << 30
 
 
 def kept_values(
@@ -23,8 +21,6 @@ def kept_values(
     They are a minimum cut between what cannot be remade and the residuals. Of equal cuts the latest
     is taken, which leaves the least to do again: for an LSTM, its state and its four gates.
     """
-    from scipy.sparse import csgraph, csr_array
-
     varying, roots = {*states, *frames}, list(states)
     links: list[tuple[Value, Value]] = []
     for operation in operations:
@@ -41,17 +37,39 @@ def kept_values(
 
     # Each value is an edge from its `entry` node to the next, which costs its size to cut.
     entry = {value: 2 + 2 * number for number, value in enumerate(values)}
-    unit = max(1, max(value.bytes for value in values) // _LARGEST)
-    edges = {(entry[v], entry[v] + 1): max(1, -(-v.bytes // unit)) for v in values}
-    edges |= {(_SOURCE, entry[value]): _UNCUT for value in roots}
-    edges |= {(entry[a] + 1, entry[b]): _UNCUT for a, b in links}
-    edges |= {(entry[value] + 1, _SINK): _UNCUT for value in residuals if value in entry}
-    places = tuple(np.array(list(edges), np.int32).T)
-    size = 2 + 2 * len(values)
-    graph = csr_array((np.array(list(edges.values()), np.int32), places), shape=(size, size))
-    spare = (graph - csgraph.maximum_flow(graph, _SOURCE, _SINK).flow) > 0
-    late = set(csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False))
+    edges: dict[tuple[int, int], float] = {(entry[v], entry[v] + 1): v.bytes or 1 for v in values}
+    edges |= {(_SOURCE, entry[value]): math.inf for value in roots}
+    edges |= {(entry[a] + 1, entry[b]): math.inf for a, b in links}
+    edges |= {(entry[value] + 1, _SINK): math.inf for value in residuals if value in entry}
+    late = _behind_least_cut(edges)
     return [value for value in values if entry[value] + 1 in late and entry[value] not in late]
+
+
+def _behind_least_cut(edges: Mapping[tuple[int, int], float]) -> set[int]:
+    """The nodes that still reach the sink under a largest flow, which shortest paths build up.
+
+    SciPy's would add a tenth to the time of a short job, by its import.
+    """
+    spare: dict[int, dict[int, float]] = defaultdict(dict)  # by head, and then by tail
+    for (tail, head), size in edges.items():
+        spare[head][tail] = size
+    while True:
+        onward, queue = {_SINK: _SINK}, [_SINK]
+        for head in queue:
+            tails = [tail for tail, size in spare[head].items() if size and tail not in onward]
+            onward |= dict.fromkeys(tails, head)
+            queue += tails
+            if _SOURCE in onward:
+                break
+        else:
+            return set(onward)
+        path = [(_SOURCE, onward[_SOURCE])]
+        while (node := path[-1][1]) != _SINK:
+            path.append((node, onward[node]))
+        flow = min(spare[head][tail] for tail, head in path)
+        for tail, head in path:
+            spare[head][tail] -= flow
+            spare[tail][head] = spare[tail].get(head, 0) + flow
 
 
 def _may_differ(operation: Operation) -> bool:

@@ -30,7 +30,13 @@ PRIMITIVE.multiple_results = True
 
 @dataclass(frozen=True)
 class Loop:
-    """`step`, taken `steps` times. It has a `name` only while a report is being collected."""
+    """`step`, taken `steps` times. It has a `name` only while a report is being collected.
+
+    Attributes:
+        taken: how many of the first frames matter, at least 1. The others change no state and no
+            sum, and their outputs are not used. A back end may give zeros for those, so the loops
+            of a derivative, which read what was kept, must leave the same steps out.
+    """
 
     step: Step
     steps: int
@@ -38,6 +44,7 @@ class Loop:
     tuning: Tuning
     name: str | None = None
     direction: str = "forward"
+    taken: Any = None
 
     def __call__(self, *arrays: Any) -> list[Any]:
         if self.step.has_effects:
@@ -45,7 +52,15 @@ class Loop:
                 raise choice.cannot_be_native("it has an effect, such as a print or a callback")
             return self.as_written(*arrays)
         step, used, _ = self.step.pruned([True] * len(self.step.results))
-        return list(PRIMITIVE.bind(*itertools.compress(arrays, used), loop=self.over(step)))
+        operands = [*itertools.compress(arrays, used), *[self.taken] * (self.taken is not None)]
+        return list(
+            PRIMITIVE.bind(*operands, loop=dataclasses.replace(self, step=step, taken=None))
+        )
+
+    def bound(self, operands: Sequence[Any]) -> tuple["Loop", Sequence[Any]]:
+        """This loop with the `taken` that ends the primitive's operands, and the step's own."""
+        count = len(self.step.arguments)
+        return dataclasses.replace(self, taken=next(iter(operands[count:]), None)), operands[:count]
 
     def over(self, step: Step) -> "Loop":
         return dataclasses.replace(self, step=step)
@@ -55,7 +70,12 @@ class Loop:
 
     def as_written(self, *arrays: Any) -> list[Any]:
         unroll = self.tuning.unroll_for(self.steps)
-        return portable.as_written(self.steps, self.reverse, unroll, self.step, arrays)
+        return portable.as_written(self.steps, self.reverse, unroll, self.step, arrays, self.limit)
+
+    @property
+    def limit(self) -> Any:
+        """`taken` where it must hold. XLA's forward loop is faster without the test."""
+        return None if self.direction == "forward" else self.taken
 
 
 @PRIMITIVE.def_impl
@@ -77,15 +97,17 @@ def _lower(on_cpu: bool, context: Any, *operands: Any, loop: Loop) -> Any:
     runs_here = on_cpu and not module.lowering_parameters.for_export
     may_be_native = runs_here and _is_on_one_device(module.axis_context)
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(*given: Any) -> list[Any]:
         step, steps, tuning = loop.step, loop.steps, loop.tuning
+        own, arrays = loop.bound(given)
+        limit = own.limit if may_be_native else None  # or no loop has left any step out
         found = choice.native_plan(step, steps, tuning) if may_be_native else ""
         if not isinstance(found, str):
-            return found.run(arrays, loop.reverse)
+            return found.run(arrays, loop.reverse, own.taken)
         if runs_here and loop.direction != "backward" and not tuning.shapes_portable_loop:
             # On a CPU, XLA's forward loop loses more by stacked operands than large products gain.
-            return portable.as_written(steps, loop.reverse, 1, values_only(step), arrays)
-        return portable.run(values_only(step), steps, loop.reverse, tuning, arrays)
+            return portable.as_written(steps, loop.reverse, 1, values_only(step), arrays, limit)
+        return portable.run(values_only(step), steps, loop.reverse, tuning, arrays, limit)
 
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
@@ -97,6 +119,8 @@ def _is_on_one_device(axes: Any) -> bool:
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> Any:
+    loop, arrays = loop.bound(arrays)
+    tangents = tangents[: len(arrays)]
     derivative = differentiated(loop.step, [not isinstance(t, ad.Zero) for t in tangents])
     # A report needs the loops whole, to say why they are portable.
     is_plain = loop.name is None and fallback.is_better_plain(derivative, loop.steps, loop.tuning)
@@ -141,7 +165,8 @@ def _own_jvp(
     return [*final, *outputs, *sums], linear(*given) if any(derivative.moved) else []
 
 
-def _transpose(errors: Sequence[Any], *arrays: Any, loop: Loop) -> list[Any]:
+def _transpose(errors: Sequence[Any], *operands: Any, loop: Loop) -> list[Any]:
+    loop, arrays = loop.bound(operands)
     # A result without an error must not take part, or 0 * inf would make NaN.
     step, used, live = loop.step.pruned([not isinstance(error, ad.Zero) for error in errors])
     errors = list(map(ad.instantiate_zeros, itertools.compress(errors, live)))
@@ -161,7 +186,9 @@ def _transpose(errors: Sequence[Any], *arrays: Any, loop: Loop) -> list[Any]:
         found = iter(jax.linear_transpose(linear, *kinds)(errors))
         back = [next(found) if mark else None for mark in unknown]
     wanted = (error if mark else None for error, mark in zip(back, unknown, strict=True))
-    return [next(wanted) if is_used else None for is_used in used]
+    return [next(wanted) if is_used else None for is_used in used] + [None] * (
+        loop.taken is not None
+    )
 
 
 def _errors(loop: Loop, linear: list[bool], arrays: list[Any], errors: list[Any]) -> list[Any]:
@@ -181,7 +208,10 @@ def _errors(loop: Loop, linear: list[bool], arrays: list[Any], errors: list[Any]
 
 
 def _vmap(data: Any, arrays: Sequence[Any], axes: Sequence[int | None], *, loop: Loop) -> Any:
-    step = loop.step
+    (loop, arrays), step = loop.bound(arrays), loop.step
+    if any(axis is not None for axis in axes[len(arrays) :]):
+        loop = dataclasses.replace(loop, taken=loop.taken.max(initial=1))
+    axes = axes[: len(arrays)]
     mapped = step.reached(v for v, a in zip(step.arguments, axes, strict=True) if a is not None)
     inner = [0 if value in mapped else None for value in step.arguments]
     marks = [value in mapped for value in (*step.states, *step.outputs, *step.sums)]
@@ -213,6 +243,7 @@ def _prune(wanted: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         return [False] * len(equation.invars), None
     loop = equation.params["loop"]
     step, used, live = loop.step.pruned(wanted)
+    used += [True] * (len(equation.invars) - len(used))  # `taken`
     if all(used) and all(live):
         return used, equation
     return used, equation.replace(

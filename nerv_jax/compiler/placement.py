@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from nerv_jax.compiler.safety import is_cheap, is_differentiable, obstacle
@@ -92,8 +93,11 @@ class Placement:
     contractions: list[Operation]
     tail: dict[Operation, list[Value]]
 
-    def run(self, back_end: BackEnd, arrays: Sequence[Any]) -> list[Any]:
-        """The loop's results, with `back_end` for what could not leave it."""
+    def run(self, back_end: BackEnd, arrays: Sequence[Any], taken: Any = None) -> list[Any]:
+        """The loop's results, with `back_end` for what could not leave it.
+
+        If that stops after `taken` frames and gives zeros for the others, so does the whole.
+        """
         step, loop = self.step, self.loop
         constants, states, frames = step.by_argument(arrays)
         fixed = paired(step.constants, constants)
@@ -105,6 +109,9 @@ class Placement:
         final, outputs, sums = loop.by_result(back_end(loop, given) if loop.results else [])
         stacked |= paired(loop.outputs, outputs)
         stacked |= _for_all_steps(self.after, fixed, stacked)
+        if taken is not None:
+            read = [*step.outputs, *(v for product in self.contractions for v in product.inputs)]
+            stacked |= {v: _up_to(taken, stacked[v]) for v in read if v not in loop.outputs}
         totals = paired(loop.sums, sums)
         for product in self.contractions:
             totals[product.outputs[0]] = _contracted(product, *map(stacked.get, product.inputs))
@@ -246,6 +253,11 @@ def _for_all_steps(
         return evaluate(operations, fixed | paired(read, arrays), made)
 
     return paired(made, jax.vmap(one_step)(*map(stacked.get, read))) if made else {}
+
+
+def _up_to(taken: Any, frames: Any) -> Any:
+    is_taken = lax.broadcasted_iota(taken.dtype, frames.shape, 0) < taken
+    return jnp.where(is_taken, frames, jnp.zeros_like(frames))
 
 
 def _contracted(product: Operation, first: Any, second: Any) -> Any:

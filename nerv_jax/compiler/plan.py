@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from nerv_jax.native.kernel import Kernel
 from nerv_jax.native.passes import planned, sharing
 from nerv_jax.native.program import Unsupported
 from nerv_jax.native.target import Target
+from nerv_jax.native.terms import Home
 
 _LARGE_CYCLES = 300_000  # of a loop for which it pays to look twice for its rows
 
@@ -41,9 +43,10 @@ class Plan:
     kernel: Kernel
     ahead: Separation | None = None
 
-    def run(self, arrays: Sequence[Any], reverse: bool) -> list[Any]:
-        """The results of the whole loop."""
-        run = functools.partial(self.placement.run, functools.partial(self._call, reverse))
+    def run(self, arrays: Sequence[Any], reverse: bool, taken: Any = None) -> list[Any]:
+        """The results of the whole loop, or of its first `taken` frames with zeros after them."""
+        call = functools.partial(self._call, reverse, taken)
+        run = functools.partial(self.placement.run, call, taken=taken)
         return (
             self.ahead.run(run, self.placement.steps, reverse, arrays)
             if self.ahead
@@ -59,18 +62,20 @@ class Plan:
         known = paired(self.placement.loop.arguments, arrays)
         return [part.of(known.get(part.value, part.value.literal)) for part in self.sources]
 
-    def _call(self, reverse: bool, step: Step, arrays: Sequence[Any]) -> list[Any]:
+    def _call(self, reverse: bool, taken: Any, step: Step, arrays: Sequence[Any]) -> list[Any]:
         kernel, steps, results = self.kernel, self.placement.steps, self.kernel.program.results
-        name = xla.registered(
-            machine.loaded(kernel), kernel.target, len(self.sources), len(results)
+        sizes = tuple(
+            math.prod(a.shape) * a.dtype.itemsize if a.home == Home.OUTPUT else 0 for a in results
         )
+        name = xla.registered(machine.loaded(kernel), kernel.target, len(self.sources), sizes)
         kinds = [
             jax.ShapeDtypeStruct((n,), np.uint8)
             for n in (kernel.scratch_bytes, kernel.packed_bytes)
         ]
         kinds += [jax.ShapeDtypeStruct(kernel.shape_of(a, steps), a.dtype) for a in results]
         course = np.array([steps, calls.PACK | calls.REVERSE * reverse], np.int32)
-        _, _, *found = jax.ffi.ffi_call(name, kinds)(course, *self.arguments(arrays))
+        count = np.int32(steps) if taken is None else taken
+        _, _, *found = jax.ffi.ffi_call(name, kinds)(course, count, *self.arguments(arrays))
         summed = [
             functools.reduce(jnp.add, x) if kernel.is_for_each_team(array) else x
             for array, x in zip(results, found, strict=True)

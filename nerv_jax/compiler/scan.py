@@ -54,10 +54,34 @@ def scan(
     """
     check_kind("tuning", tuning, Tuning | None, "a Tuning")
     tuning = tuning or Tuning()
-    steps = _length(xs, length)
-    if steps and unroll is not None:
+    if (steps := _length(xs, length)) and unroll is not None:
         whole = unroll is True or (unroll is not False and unroll == 0)
         tuning = dataclasses.replace(tuning, unroll=steps if whole else int(unroll) or 1)
+    return _scan(f, init, xs, length, reverse, tuning, None)
+
+
+def scan_some(
+    f: StepFunction, init: Any, xs: Any, matters: Any, reverse: bool, tuning: Tuning
+) -> tuple[Any, Any]:
+    """`scan` for a step that changes no state, and whose outputs are not used, unless some place
+    of `matters[time, batch]` is true. The steps after the last such one may then be left out."""
+    steps, taken = _length(xs, None), None
+    if steps > 1 and tuning.stops_loops_early:
+        numbers = lax.broadcasted_iota(jnp.int32, matters.shape, 0) + 1
+        taken = jnp.max(jnp.where(matters, numbers, 1), initial=1)
+    return _scan(f, init, xs, None, reverse, tuning, taken)
+
+
+def _scan(
+    f: StepFunction,
+    init: Any,
+    xs: Any,
+    length: int | None,
+    reverse: bool,
+    tuning: Tuning,
+    taken: Any,
+) -> tuple[Any, Any]:
+    steps = _length(xs, length)
     is_eager = jax.config.values["jax_disable_jit"]
     plain = functools.partial(lax.scan, f, xs=xs, length=length, reverse=reverse)
     with tuning.products() if tuning.precision else contextlib.nullcontext():
@@ -71,7 +95,7 @@ def scan(
     sizes = len(closed.consts), len(jax.tree.leaves(init)), steps
     run = _Call(closed.jaxpr, *sizes, bool(reverse), tuning, report.current_name())
     # `jit` saves tracing and compiling again, but would hide the step from a report.
-    results = _compiled(run, *arrays) if run.name is None else run(*arrays)
+    results = _compiled(run, taken, *arrays) if run.name is None else run(taken, *arrays)
     return jax.tree.unflatten(structure, results)
 
 
@@ -87,7 +111,7 @@ class _Call:
     tuning: Tuning
     name: str | None
 
-    def __call__(self, *arrays: Any) -> list[Any]:
+    def __call__(self, taken: Any, *arrays: Any) -> list[Any]:
         variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
         arguments, builder = [Value(variable.aval) for variable in variables], Builder()
         results = builder.inline(self.jaxpr, arguments, ())
@@ -112,18 +136,20 @@ class _Call:
             next_states=list(compress(step.next_states, moves)),
         )
         given = [*constants, *compress(states, fixed), *compress(states, moves), *frames]
-        found = iter(self._looped(step, given))
+        found = iter(self._looped(step, taken, given))
         return [next(found) if mark else x for mark, x in zip(moves, states, strict=True)] + [
             *found
         ]
 
-    def _looped(self, step: Step, arrays: Sequence[Any]) -> list[Any]:
+    def _looped(self, step: Step, taken: Any, arrays: Sequence[Any]) -> list[Any]:
         step = split_joined_operands(step, self.steps)
         loop = Loop(step, self.steps, self.reverse, self.tuning, self.name)
         report.note_placement(self.name, step, self.steps)
         if step.has_effects:
             return loop(*arrays)
         placement = place(step, self.steps, functools.partial(self._leaves_at_once, step))
+        if not placement.after:  # which would get zeros for the steps left out, and may give NaN
+            loop = dataclasses.replace(loop, taken=taken)
         return placement.run(lambda inner, given: loop.over(inner)(*given), arrays)
 
     def _leaves_at_once(self, step: Step, operation: Operation) -> bool:
@@ -137,8 +163,8 @@ class _Call:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _compiled(call: _Call, *arrays: Any) -> list[Any]:
-    return call(*arrays)
+def _compiled(call: _Call, taken: Any, *arrays: Any) -> list[Any]:
+    return call(taken, *arrays)
 
 
 def _length(xs: Any, length: Any) -> int:

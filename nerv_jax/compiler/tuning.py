@@ -79,6 +79,11 @@ class Tuning:
         return is_wanted and jax.default_backend() == "cpu" and target.host() is not None
 
     @property
+    def stops_loops_early(self) -> bool:
+        """Whether a recurrence spends no time on the steps after its last real frame."""
+        return self.expects_native_loop() and not (self.unroll or self.wavefront)
+
+    @property
     def shapes_portable_loop(self) -> bool:
         return bool(self.unroll or self.pad_to or self.wavefront or self.precision == "bfloat16")
 

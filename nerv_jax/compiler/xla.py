@@ -31,12 +31,13 @@ _HANDLER = "nerv_loop"
 
 
 @functools.cache
-def registered(entry: machine.Entry, target: Target, arguments: int, results: int) -> str:
+def registered(entry: machine.Entry, target: Target, arguments: int, frames: Sequence[int]) -> str:
     """The name by which XLA calls the kernel. It is a digest, so caches of programs stay true.
 
-    Its operands are the steps and the flags as int32, and then the kernel's arguments; so one
-    kernel serves any length and both directions. It gives the scratch, the packed weights, and
-    then the kernel's results.
+    Its operands are the steps and the flags as int32, how many of the steps to take, and then the
+    kernel's arguments; so one kernel serves any length and both directions. It gives the scratch,
+    the packed weights, and then the kernel's results. `frames` has the bytes that each result gets
+    from one step, which are zeros for a step that is not taken.
     """
     code = Code(Module(), _HANDLER, [POINTER], (POINTER, 1), is_exported=True)
     (frame,) = code.parameters
@@ -46,11 +47,15 @@ def registered(entry: machine.Entry, target: Target, arguments: int, results: in
         buffers = (code.load(code.at(_field(frame, table), 8 * n), POINTER) for n in range(count))
         return [_field(buffer, "Buffer.data") for buffer in buffers]
 
-    course, *given = arrays("CallFrame.args.args", 1 + arguments)
-    scratch, packed, *made = arrays("CallFrame.rets.rets", 2 + results)
+    course, count, *given = arrays("CallFrame.args.args", 2 + arguments)
+    scratch, packed, *made = arrays("CallFrame.rets.rets", 2 + len(frames))
     steps, flags = (code.cast(code.load(code.at(course, 4 * n), INT32), INT64) for n in range(2))
-    words = [steps, flags, _starter(code.module).address, frame, scratch, packed, *given, *made]
+    taken = code.cast(code.load(count, INT32), INT64)
+    words = [taken, flags, _starter(code.module).address, frame, scratch, packed, *given, *made]
     code.call(entry.name, None, _structure(code, words))
+    for result, size in zip(made, frames, strict=True):
+        if size:
+            code.clear(code.at(result, taken * size), (steps - taken) * size)
     code.leave(code.constant(0, POINTER))
     handler = machine.load(str(code.module), _HANDLER, target)
     function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler.address)

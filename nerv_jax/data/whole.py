@@ -1,8 +1,10 @@
 """Whole sequences, one a slot, in batches of similar length."""
 
 import abc
+import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,7 +48,7 @@ def batch_sequences(
             still read. A sequence with this for its one label is left out. `np.nan` leaves out
             the real values that are missing, also where they are only some of a frame's.
         shapes: pad to at most this many lengths instead, those that waste least. Each costs a
-            compilation, so few suit a short run and many a long one.
+            compilation on a GPU, or in `Trainer.step`. On a CPU, an epoch joins lengths by itself.
     """
     check_count("batch_size", batch_size)
     if shapes is not None:
@@ -128,10 +130,23 @@ class Bucketed(Batches):
         order = order[np.argsort(self._buckets[order], kind="stable")]
         for first in firsts:
             chosen = order[first : first + self._slots]
-            yield self._batch(chosen, np.arange(self._slots) < len(chosen))
+            yield self._batch(chosen, self._buckets[chosen].max())
+
+    @functools.cached_property
+    def counts(self) -> dict[int, int]:
+        """How many batches of each padded length an epoch has."""
+        tops = np.maximum.reduceat(np.sort(self._buckets), np.arange(len(self)) * self._slots)
+        return Counter(tops.tolist())
+
+    def sample(self, bucket: int) -> Batch:
+        """A batch with the shapes of those that are padded to this length."""
+        return self._batch(self._buckets.argmin(0, keepdims=True), bucket)
+
+    def _present(self, chosen: np.ndarray) -> np.ndarray:
+        return np.arange(self._slots) < len(chosen)
 
     @abc.abstractmethod
-    def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch: ...
+    def _batch(self, chosen: np.ndarray, bucket: int) -> Batch: ...
 
 
 class WholeSequences(Bucketed):
@@ -163,8 +178,8 @@ class WholeSequences(Bucketed):
         last = self._lengths[framed[-1]]
         self._beside_last = [k for k in framed if np.array_equal(self._lengths[k], last)]
 
-    def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch:
-        arrays, flags, bucket = [], {}, self._buckets[chosen].max()
+    def _batch(self, chosen: np.ndarray, bucket: int) -> Batch:
+        arrays, flags, present = [], {}, self._present(chosen)
         for port, column in enumerate(self._columns):
             if port not in self._lengths:
                 arrays.append(padding.pad_slots(column[chosen], self._slots))

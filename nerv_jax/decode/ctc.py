@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax
 
 from nerv_jax.data.vocabulary import Vocabulary
 from nerv_jax.decode.fusion import Fusion
@@ -60,7 +59,7 @@ def ctc_decode(
         fusion = Fusion(language_model, vocabulary, symbols, logits.shape[1], beam, weight, bonus)
     if (logits >= 0).all() and np.allclose(logits.sum(axis=1), 1, atol=_HALF_PRECISION):
         logits = np.log(np.maximum(logits, np.finfo(float).tiny))
-    return _search(log_softmax(logits, axis=1), blank, beam, fusion)
+    return _search(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True), blank, beam, fusion)
 
 
 class _Prefixes:

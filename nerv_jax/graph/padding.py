@@ -1,6 +1,6 @@
 """Ragged sequences as padded arrays, in a bounded number of shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,7 +123,7 @@ def pad_batch(
     axes: Sequence[str | None],
     chosen: Any,
     batch: int,
-    padded_length: Callable[[int], int] = bucket_length,
+    padded_length: Callable[[int], int] | Mapping[str, int] = bucket_length,
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """The `chosen` sequences of each column as one padded array, and the flags by time axis."""
     arrays, flags = [], {}
@@ -133,7 +133,7 @@ def pad_batch(
             arrays.append(pad_slots(values, batch))
             continue
         lengths = [len(value) for value in values]
-        steps = padded_length(max(lengths))
+        steps = padded_length(max(lengths)) if callable(padded_length) else padded_length[axis]
         flags[axis] = sequence_flags(lengths, steps, batch)
         arrays.append(pad_sequences(values, steps, batch))
     return arrays, flags

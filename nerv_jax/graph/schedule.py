@@ -4,10 +4,8 @@ import graphlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from scipy.sparse import csgraph
-
 from nerv_jax.errors import WiringError, listing
+from nerv_jax.graph.components import component_numbers
 from nerv_jax.graph.connections import INPUT, End, Feed
 from nerv_jax.graph.wiring import Wiring
 from nerv_jax.layers.linear import Affine
@@ -67,18 +65,13 @@ class Schedule(NamedTuple):
 
 def components(wiring: Wiring) -> list[Single | Cycle]:
     """All strongly connected components, checked, each after those that feed it."""
-    names = list(wiring.layers)
-    place = {name: number for number, name in enumerate(names)}
-    reads = {name: layers_of(wiring.feeds[name]) for name in names}
-    adjacency = np.zeros((len(names), len(names)), bool)
-    for name in names:
-        adjacency[place[name], [place[source] for source in reads[name]]] = True
-    labels = csgraph.connected_components(adjacency, connection="strong")[1].tolist()
+    reads = {name: layers_of(wiring.feeds[name]) for name in wiring.layers}
+    labels = component_numbers(reads)
     members: dict[int, list[str]] = {}
     sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
-    for name, label in zip(names, labels, strict=True):
-        members.setdefault(label, []).append(name)
-        sorter.add(label, *sorted({labels[place[source]] for source in reads[name]} - {label}))
+    for name, sources in reads.items():
+        members.setdefault(labels[name], []).append(name)
+        sorter.add(labels[name], *sorted({labels[source] for source in sources} - {labels[name]}))
     return [
         _cycle(wiring, group) if len(group) > 1 or group[0] in reads[group[0]] else Single(group[0])
         for group in (members[label] for label in sorter.static_order())

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from nerv_jax.errors import WiringError
 from nerv_jax.graph.connections import End, Feed
 from nerv_jax.layers.base import Layer, Port
@@ -14,7 +12,7 @@ class Widths:
 
     def __init__(self, layers: Mapping[str, Layer], edges: Iterable[tuple[End, Feed]]) -> None:
         self._layers = layers
-        self._groups = DisjointSet()
+        self._parents: dict[object, object] = {}
         self._declared: dict[object, tuple[int, End]] = {}
         loose = []
         for end, feed in edges:
@@ -44,24 +42,29 @@ class Widths:
     def _node(self, end: End, side: str) -> object:
         width = self._port(end, side).width
         node = end.layer if width is None and end.layer in self._layers else (side, end)
-        if node not in self._groups:
-            self._groups.add(node)
+        if node not in self._parents:
+            self._parents[node] = node
             if width is not None:
                 self._declared[node] = width, end
         return node
 
+    def _group(self, node: object) -> object:
+        while (parent := self._parents[node]) != node:
+            self._parents[node], node = self._parents[parent], parent
+        return node
+
     def _width(self, node: object) -> int | None:
-        declared = self._declared.get(self._groups[node])
+        declared = self._declared.get(self._group(node))
         return declared[0] if declared else None
 
     def _join(self, source: End, end: End, node: object) -> None:
         nodes = self._node(source, "output"), node
-        given, wanted = (self._declared.get(self._groups[node]) for node in nodes)
+        given, wanted = (self._declared.get(self._group(node)) for node in nodes)
         if given and wanted and given[0] != wanted[0]:
             raise _mismatch(source, _told(given, source), end, _told(wanted, end))
-        self._groups.merge(*nodes)
+        self._parents[self._group(node)] = self._group(nodes[0])
         if settled := given or wanted:
-            self._declared[self._groups[node]] = settled
+            self._declared[self._group(node)] = settled
 
     def _check_ids_or_target(self, source: End, end: End) -> None:
         given, wanted = self.given(source), self.taken(end)

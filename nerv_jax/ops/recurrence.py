@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nerv_jax.compiler.scan import StepFunction, scan
+from nerv_jax.compiler.scan import StepFunction, scan_some
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.ops.borders import Borders, select, zero_padding
 
@@ -37,7 +37,8 @@ def recur(
 
     state = jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), state, initial)
     resets = borders.end if reverse else borders.start
-    return scan(masked, state, (xs, borders.valid, resets), reverse=reverse, tuning=tuning)
+    matters = borders.valid | resets
+    return scan_some(masked, state, (xs, borders.valid, resets), matters, reverse, tuning)
 
 
 def linear_recurrence(

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,10 @@ from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.errors import DivergedError
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.objective import LOSS, CheckedBatch, Sums
+from nerv_jax.train.widening import Widening
 
 Step = Callable[[Any, Any, CheckedBatch], tuple[Any, Sums]]
+Form = tuple[Any, ...]
 _Loop = tuple[Any, Any, Sums]  # what moves, the place in the stack, and each batch's sums
 
 # On a CPU each call maps its working memory afresh, which can cost a tenth of one large step.
@@ -25,15 +27,23 @@ _MOST_BATCHES = 64
 _MOST_BYTES = 1 << 22
 # A device queues only so many launches, and they must last while the next stack is prepared.
 _MOST_QUEUED = 16
-# Calls of about this length hide the host's work, and keep Ctrl-C and the progress bar prompt.
-_CALL_SECONDS = 1.5
+# Calls of about these lengths hide the host's work, and keep Ctrl-C or a progress bar prompt.
+_CALL_SECONDS, _WATCHED_SECONDS = 1.5, 0.3
 
 
-def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Callable[..., Any]:
-    """`(moving, fixed, stack, count)`: `step` on the first `count` batches, donating `moving`.
+class Many(NamedTuple):
+    """`run(moving, fixed, stack, count)` is a step on the first `count` batches, donating `moving`.
 
     There is one program for a shape, whatever the count, so the grouping changes no result.
+    `begin(moving, fixed, stack)` starts to compile it.
     """
+
+    run: Callable[[Any, Any, CheckedBatch, int], tuple[Any, Sums]]
+    begin: Callable[[Any, Any, CheckedBatch], object]
+
+
+def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Many:
+    """`step` on stacks, as suits the device. `names` are those of its sums."""
     names = list(names)
 
     def first(stack: CheckedBatch) -> tuple[Any, Any]:
@@ -52,17 +62,21 @@ def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Callable
 
     compiled = functools.partial(CachedJit, donate_argnums=0, out_shardings=devices.everywhere)
     if _loops_on_device():
-        return compiled(in_one_call)
+        looping = compiled(in_one_call)
+        return Many(looping, lambda *given: looping.prepared(*given, 0))
     each = compiled(one)
 
+    def placed(moving: Any, fixed: Any, stack: CheckedBatch) -> tuple[_Loop, Any, CheckedBatch]:
+        return (moving, *devices.private_copy(first(stack))), fixed, devices.sent(stack)
+
     def in_a_queue(moving: Any, fixed: Any, stack: CheckedBatch, count: int) -> tuple[Any, Sums]:
-        loop, stack = (moving, *devices.private_copy(first(stack))), devices.sent(stack)
+        loop, fixed, stack = placed(moving, fixed, stack)
         launch = each.prepared(loop, fixed, stack)
         for _ in range(count):
             loop = launch(loop, fixed, stack)
         return loop[0], loop[2]
 
-    return in_a_queue
+    return Many(in_a_queue, lambda *given: each.prepared(*placed(*given)))
 
 
 def _loops_on_device() -> bool:
@@ -79,43 +93,55 @@ class Stacker:
         self._most = _MOST_BATCHES if _loops_on_device() else _MOST_QUEUED
 
     def __call__(
-        self, batches: Iterable[CheckedBatch]
+        self, batches: Iterable[CheckedBatch], widening: Widening, is_watched: bool
     ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
+        """Each stack, and its batches as they came."""
+        seconds = _WATCHED_SECONDS if is_watched else _CALL_SECONDS
         group: list[CheckedBatch] = []
+        like: Any = None
         for batch in batches:
-            if group and _form(batch) != _form(group[0]):
-                yield from self._timed(group)
+            shaped = widening.like(batch)
+            if group and form_of(shaped) != form_of(like):
+                yield from self._timed(group, like, seconds)
                 group = []
             # A source may reuse its buffers for the next batch.
             group.append(jax.tree.map(np.array, batch))
-            if len(group) >= min(self._limit, _capacity(batch)):
-                yield from self._timed(group)
+            like = shaped
+            if len(group) >= min(self._limit, _capacity(like)):
+                yield from self._timed(group, like, seconds)
                 group = []
         if group:
-            yield from self._timed(group)
+            yield from self._timed(group, like, seconds)
 
     def _timed(
-        self, group: list[CheckedBatch]
+        self, group: list[CheckedBatch], like: CheckedBatch, wanted: float
     ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
-        size = _capacity(group[0])
-
-        def stacked(*arrays: np.ndarray) -> np.ndarray:
-            stack = np.zeros((size, *arrays[0].shape), jnp.result_type(arrays[0]))
-            stack[: len(arrays)] = arrays
-            return stack
-
         started = time.perf_counter()
-        yield jax.tree.map(stacked, *group), group
+        yield stacked(like, group), group
         if self._adapts:
             seconds = time.perf_counter() - started
-            if seconds < _CALL_SECONDS / 2:
+            if seconds < wanted / 2:
                 self._limit = min(2 * self._limit, self._most)
-            elif seconds > 2 * _CALL_SECONDS:
+            elif seconds > 2 * wanted:
                 self._limit = max(self._limit // 2, _LEAST_BATCHES)
 
 
-def _form(batch: CheckedBatch) -> list[Any]:
-    return [batch.layout, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))]
+def stacked(like: CheckedBatch, group: Iterable[CheckedBatch]) -> CheckedBatch:
+    """The batches in a stack for those of the shapes of `like`, and zeros in the rest of it."""
+    size = _capacity(like)
+
+    def stack(shaped: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+        found = np.zeros((size, *shaped.shape), jnp.result_type(shaped))
+        for number, array in enumerate(arrays):
+            found[number][tuple(map(slice, array.shape))] = array
+        return found
+
+    return jax.tree.map(stack, like, *group)
+
+
+def form_of(batch: CheckedBatch) -> Form:
+    """What two batches share if one program takes both."""
+    return batch.layout, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))
 
 
 def _capacity(batch: CheckedBatch) -> int:

@@ -41,7 +41,7 @@ from nerv_jax.params.ids import Patterns, match_ids
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.description import describe
 from nerv_jax.train.devices import Devices
-from nerv_jax.train.dispatch import Tally, diverged
+from nerv_jax.train.dispatch import Step, Tally, diverged
 from nerv_jax.train.fit import Stopping, Training, Watcher, fit
 from nerv_jax.train.infinities import check_not_diverged, infinite_ids
 from nerv_jax.train.measures import Measure
@@ -137,9 +137,10 @@ class Trainer:
             clip_errors,
             (tuning or Tuning()).for_training(),
         )
+        self._stops_early = self._update.tuning.stops_loops_early and self._devices.count == 1
         self._first_opt_state = CachedJit(self._update.first_opt_state)
         self._use(TunedUpdate(self._update, self._devices.count, {}))
-        self._evaluation = Pass(self._evaluate_batch, self._objective, self._devices, progress)
+        self._evaluation = self._pass(self._evaluate_batch, self._stops_early)
 
     @classmethod
     def from_config(
@@ -312,7 +313,11 @@ class Trainer:
 
         self._tuned = tuned
         self._one_step = CachedJit(one_step, out_shardings=self._devices.everywhere)
-        self._training = Pass(tuned, self._objective, self._devices, self._progress)
+        # What was tuned holds for one shape, which further padding would change.
+        self._training = self._pass(tuned, self._stops_early and not tuned.choices)
+
+    def _pass(self, step: Step, joins_lengths: bool) -> Pass:
+        return Pass(step, self._objective, self._devices, self._progress, joins_lengths)
 
     def _epoch(
         self,
@@ -347,11 +352,17 @@ class Trainer:
             if watcher:
                 watcher(functools.partial(snapshot, moving, last))
 
+        def begin_validation() -> None:
+            if valid is not None:
+                self._evaluation.begin(
+                    only_carry(), self._placed(state.params), valid, "evaluation"
+                )
+
         try:
             moving = self._training.run(
                 moving, fixed, train, tally, label,
                 epoch=state.epoch, position=position, after_call=after_call,
-                stretch=calls.due if calls else None,
+                stretch=calls.due if calls else None, meanwhile=begin_validation,
             )  # fmt: skip
         except DivergedError as error:
             if ids := infinite_ids(state.params):

@@ -107,7 +107,8 @@ def _cond(graph: Graph, equation: Any, which: Tensor, *inputs: Tensor) -> list[T
 
 
 def _loop(graph: Graph, equation: Any, *inputs: Tensor) -> list[Tensor]:
-    return as_function(equation.params["loop"].as_written, graph, equation, inputs)
+    loop = equation.params["loop"]
+    return as_function(lambda *x: loop.as_written(*loop.bound(x)[1]), graph, equation, inputs)
 
 
 def _composite(graph: Graph, equation: Any, *inputs: Tensor) -> list[Tensor]:

@@ -20,10 +20,10 @@ class SentencePairs(Bucketed):
         super().__init__(list(map(max, map(len, sources), map(len, targets))), slots, seed)
         self._sides = {SOURCE: sources, TIME: targets}
 
-    def _batch(self, chosen: np.ndarray, present: np.ndarray) -> Batch:
-        steps, ids, flags = self._buckets[chosen].max(), [], {}
+    def _batch(self, chosen: np.ndarray, bucket: int) -> Batch:
+        ids, flags = [], {}
         for axis, side in self._sides.items():
             sentences = [side[index] for index in chosen]
-            ids.append(padding.pad_sequences(sentences, steps, self._slots))
-            flags[axis] = padding.sequence_flags(list(map(len, sentences)), steps, self._slots)
-        return Batch(ids[0], ids[1], flags, present)
+            ids.append(padding.pad_sequences(sentences, bucket, self._slots))
+            flags[axis] = padding.sequence_flags(list(map(len, sentences)), bucket, self._slots)
+        return Batch(ids[0], ids[1], flags, self._present(chosen))

@@ -1,0 +1,1 @@
+"""Short jobs, timed from the start of a process to its end."""
