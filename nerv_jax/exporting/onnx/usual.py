@@ -129,7 +129,7 @@ class _FullPieces(Pieces):
         arrays = [*inputs, *[jnp.zeros((steps, batch), jnp.int32)] * len(self._clocks)]
         carry = Carry({}, old["layers"], old["lines"])
         outputs, carry = run(self.network, self._tuning, params, arrays, borders, carry)
-        seen = lax.clamp(self.most_seen, lengths, self._most_seen)  # one node; a fill takes two
+        seen = lax.clamp(self.most_seen, lengths, self.most_seen)  # one node; a fill takes two
         held = {given.name: x for given, x in pairs if not given.axis}
         new = {"seen": seen, "layers": carry.layers, "lines": carry.lines, "held": held}
         return outputs, jax.tree.leaves(jax.tree.map(lambda a, b: a.astype(b.dtype), new, fresh))
