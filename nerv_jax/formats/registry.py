@@ -58,7 +58,7 @@ class NetworkElsewhere(FormatError):
 
 
 # Whoever types one of these does not expect an Orbax folder.
-_FOREIGN_SUFFIXES = {".gz", ".h5", ".json", ".keras", ".npy", ".onnx", ".pkl", ".txt", ".zip"}
+_FOREIGN_SUFFIXES = {".gz", ".h5", ".json", ".keras", ".npy", ".pkl", ".txt", ".zip"}
 _LOOKALIKES = {
     (b"version https://git-lfs",): "a Git LFS pointer, not the model. Run `git lfs pull`",
     (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page, not the model. Download it again",
@@ -142,6 +142,10 @@ def name_for_target(path: PathLike, format: str | None, metadata: Container[str]
     for known, name in suffixes.items():
         if file_name.endswith(known):
             return name
+    if suffix == ".onnx":
+        raise UsageError(
+            f"{path}: an ONNX file is a program. nj.export (nerv-jax export) writes one."
+        )
     if suffix in _FOREIGN_SUFFIXES or difflib.get_close_matches(suffix, suffixes, cutoff=0.8):
         raise UsageError(
             f"{path}: no format has the suffix {suffix!r}. Use one of {', '.join(suffixes)}, or "

@@ -1,4 +1,4 @@
-"""Weights to and from PyTorch and Flax, and from Keras. None of them is imported here."""
+"""Weights to and from PyTorch and Flax, and from Keras and ONNX. None is imported here."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -47,9 +47,9 @@ def import_weights(
     """Host parameters with which `network` gives the outputs of `source`, and a report.
 
     `source` is a PyTorch module, state dict or nested checkpoint, linen variables, an NNX module or
-    state, a Keras model, or a file of one of these. Layers find their modules by name, or else by
-    shape; `names` (our layer to their module) settles what is ambiguous. A batch norm is folded
-    into the layer beside it, which `names={"conv": "conv+bn"}` tells where the source does not.
+    state, a Keras model, a file of one of these, or an ONNX file. Layers find their modules by
+    name, or else by shape; `names` (our layer to their module) settles what is ambiguous. A batch
+    norm is folded into the layer beside it; `names={"conv": "conv+bn"}` says which, if need be.
 
     A weight without a counterpart is an error, and so is any difference that the source shows,
     unless `exclude` names the layer, ours or theirs. `strict=False` takes the layers that match,
@@ -59,7 +59,9 @@ def import_weights(
     found = sources.read_source(source)
     if all(id.endswith("/value") for id in found.arrays):  # as Orbax saves an NNX state
         found = found._replace(arrays={id[: -len("/value")]: x for id, x in found.arrays.items()})
-    found = found._replace(arrays=sources.without_weight_norm(_with_trained_matrices(found.arrays)))
+    if found.modules is None:
+        arrays = sources.without_weight_norm(_with_trained_matrices(found.arrays))
+        found = found._replace(arrays=arrays)
     pairs, missing, unused = pairing.pair(
         "import_weights", network, found, names or {}, Exclusions(exclude), strict=strict
     )
@@ -104,6 +106,8 @@ def export_weights(
         arrays = _new_state_dict(network, params, names or {}, excluded, strict)
     else:
         given = sources.read_source(like)
+        if given.modules is not None:
+            raise UsageError("Weights are not put into an ONNX file. nj.export writes a new one.")
         arrays = _with_trained_matrices(given.arrays)
         found = given._replace(arrays=arrays)
         paired = pairing.pair(

@@ -4,8 +4,8 @@ import dataclasses
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple, NoReturn
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def batch_norm(
     factor = (1 if scale is None else _wide(scale)) / np.sqrt(_wide(variance) + epsilon)
     offset = (0 if shift is None else _wide(shift)) - _wide(mean) * factor
     weights = {"weight": _like(variance, factor[None, None]), "bias": _like(variance, offset)}
-    yield Module(path, ids, {"Conv1d": weights}, _refuse_export, is_batch_norm=True)
+    yield Module(path, ids, {"Conv1d": weights}, is_batch_norm=True)
 
 
 class Folded(NamedTuple):
@@ -63,8 +63,10 @@ def folded(
     modules: list[Module], flow: Flow, names: Mapping[str, str], layers: Collection[str]
 ) -> Folded:
     """Fold each norm whose neighbour is known, unless one of our `layers` stands for it."""
+    if not any(module.is_batch_norm for module in modules):
+        return Folded(modules, flow, dict(names))
     plan = _Folding(modules, flow)
-    norms = {module.path: module for module in modules if module.is_batch_norm}
+    norms = {module.name: module for module in modules if module.is_batch_norm}
     plain = dict(names)
     for layer, text in names.items():
         paths = text.split("+")
@@ -72,31 +74,29 @@ def folded(
             plain[layer], place = rest[0], paths.index(rest[0])
             for path in (*reversed(paths[:place]), *paths[place + 1 :]):
                 plan.fold_as_told(norms.pop(path), rest[0], is_before=paths.index(path) < place)
-    for path, norm in norms.items():
-        if path not in plain.values() and (path not in layers or path in names):
-            plan.fold(norm)
-    return Folded(list(plan.modules.values()), plan.flow(), plain)
+    free = [
+        x
+        for path, x in norms.items()
+        if path not in plain.values() and (path not in layers or path in names)
+    ]
+    # Of several in a row, the one beside the layer goes first.
+    free = [norm for norm in free if not plan.fold_behind(norm)]
+    free = [norm for norm in reversed(free) if not plan.fold_ahead(norm)]
+    for norm in () if flow.outputs else free:
+        plan.fold_by_name(norm)
+    return Folded(list(plan.modules.values()), plan.flow, plain)
 
 
 class _Folding:
     def __init__(self, modules: list[Module], flow: Flow) -> None:
-        self.modules = {(module.name, module.ids[0]): module for module in modules}
-        self._flow = flow
-        self._gone: set[int] = set()
+        self.modules = {module.name: module for module in modules}
+        self.flow = Flow(list(flow.steps), list(flow.outputs))
         self._calls, self._readers = defaultdict(list), defaultdict(list)
         for number, step in enumerate(flow.steps):
             if step.does in (WEIGHTS, CELL):
                 self._calls[step.name].append(number)
             for own in step.inputs:
                 self._readers[own].append(number)
-
-    def flow(self) -> Flow:
-        def source(number: int) -> int:
-            return source(steps[number].inputs[0]) if number in self._gone else number
-
-        steps = self._flow.steps
-        kept = [step._replace(inputs=tuple(map(source, step.inputs))) for step in steps]
-        return Flow(kept, list(map(source, self._flow.outputs)))
 
     def fold_as_told(self, norm: Module, path: str, *, is_before: bool) -> None:
         if not self._fold(norm, self._at(path), is_before=is_before):
@@ -106,22 +106,21 @@ class _Folding:
                 "cell. Correct names=."
             )
 
-    def fold(self, norm: Module) -> bool:
-        return self._fold_by_flow(norm) or self._fold_by_name(norm)
-
-    def _fold_by_flow(self, norm: Module) -> bool:
+    def fold_behind(self, norm: Module) -> bool:
         if len(calls := self._calls[norm.name]) != 1:
             return False
-        source = self._flow.steps[calls[0]].inputs[0]
-        is_its_only_reader = self._readers[source] == calls and source not in self._flow.outputs
-        if is_its_only_reader and self._fold(norm, self._called([source]), is_before=False):
-            return True
-        readers = [] if calls[0] in self._flow.outputs else self._readers[calls[0]]
-        return self._fold(norm, self._called(readers), is_before=True)
+        source = self.flow.steps[calls[0]].inputs[0]
+        is_its_only_reader = self._readers[source] == calls and source not in self.flow.outputs
+        return is_its_only_reader and self._fold(norm, self._called([source]), is_before=False)
 
-    def _fold_by_name(self, norm: Module) -> bool:
+    def fold_ahead(self, norm: Module) -> bool:
+        if len(calls := self._calls[norm.name]) != 1 or calls[0] in self.flow.outputs:
+            return False
+        return self._fold(norm, self._called(sorted(self._readers[calls[0]])), is_before=True)
+
+    def fold_by_name(self, norm: Module) -> bool:
         """Where no flow tells: the neighbour in a numbered list, or the layer of its number."""
-        steps = self._flow.steps
+        steps = self.flow.steps
         if any(steps[x.inputs[0]].does != CODE for x in steps if x.name == norm.name and x.inputs):
             return False
         if listed := re.fullmatch(r"(|.*[./])([0-9]{1,9})", norm.path):
@@ -140,7 +139,7 @@ class _Folding:
             f"follow {nearest[0].title} with nothing between. If it does, say so in names=, with "
             f"'{nearest[0].path}+{norm.path}' for that layer.",
             NervWarning,
-            stacklevel=6,
+            stacklevel=5,
         )
         return self._fold(norm, nearest, is_before=False)
 
@@ -149,8 +148,8 @@ class _Folding:
 
     def _called(self, numbers: list[int]) -> list[Module]:
         """The modules of these steps, if each has one that runs nowhere else."""
-        names = {self._flow.steps[number].name for number in numbers}
-        found = [module for module in self.modules.values() if module.name in names]
+        names = {self.flow.steps[number].name for number in numbers}
+        found = [self.modules[name] for name in names if name in self.modules]
         return found if sorted(n for m in found for n in self._calls[m.name]) == numbers else []
 
     def _fold(self, norm: Module, takers: list[Module], *, is_before: bool) -> bool:
@@ -160,12 +159,24 @@ class _Folding:
         for module, own in zip(takers, readings, strict=True):
             unknown = [x for part in (module, norm) for x in part.settings.get("unknown", ())]
             settings = {**module.settings, "unknown": unknown, "batch_norm": norm.path}
-            self.modules[module.name, module.ids[0]] = dataclasses.replace(
+            self.modules[module.name] = dataclasses.replace(
                 module, ids=module.ids + norm.ids, readings=own, settings=settings
             )
-        del self.modules[norm.name, norm.ids[0]]
-        self._gone.update(self._calls[norm.name])
+        del self.modules[norm.name]
+        for call in self._calls[norm.name]:
+            self._pass_over(call)
         return True
+
+    def _pass_over(self, number: int) -> None:
+        def moved(numbers: Iterable[int]) -> tuple[int, ...]:
+            return tuple(source if own == number else own for own in numbers)
+
+        steps, source = self.flow.steps, self.flow.steps[number].inputs[0]
+        for reader in self._readers[number]:
+            steps[reader] = steps[reader]._replace(inputs=moved(steps[reader].inputs))
+        self.flow.outputs = list(moved(self.flow.outputs))
+        self._readers[source].remove(number)
+        self._readers[source] += self._readers.pop(number)
 
 
 def _followed(module: Module, norm: Module) -> dict[str, Weights]:
@@ -216,7 +227,3 @@ def _numbers(module: Module) -> list[str]:
 
 def _parents(module: Module) -> set[str]:
     return {module.path[: sign.start()] for sign in re.finditer(r"[./]", module.path)}
-
-
-def _refuse_export(kind: str, weights: Weights) -> NoReturn:
-    raise ParamError("Weights are not exported to a batch norm. Name it in exclude=.")

@@ -29,7 +29,7 @@ class Module:
     Attributes:
         readings: by our kind of layer, its weights under our slots. A lone PyTorch `weight` has
             two readings, as an embedding and as a linear layer.
-        stored: `(kind, our weights) -> their arrays by id`.
+        stored: `(kind, our weights) -> their arrays by id`, if it can be exported to.
         reverse: whether it runs backwards, or None if the weights do not tell.
         settings: what else is known of it, such as its activation; under "unknown", what it has
             that we cannot judge.
@@ -40,7 +40,7 @@ class Module:
     path: str
     ids: tuple[str, ...]
     readings: Mapping[str, Weights]
-    stored: Callable[[str, Weights], Weights]
+    stored: Callable[[str, Weights], Weights] | None = None
     level: int = 0
     reverse: bool | None = None
     suffix: str = ""
@@ -259,6 +259,10 @@ def cell_reading(
 
 def checked_arrays(module: Module, kind: str, weights: Weights, layer: str) -> Weights:
     """Our weights as the arrays of `module`, unless it has no place for one that is not zero."""
+    if module.stored is None:
+        raise ParamError(
+            f"Layer {layer!r} is not exported to {module.title}. Name both in exclude=."
+        )
     arrays = module.stored(kind, weights)
     for id, value in arrays.items():
         if id not in module.ids and value.any():

@@ -45,9 +45,10 @@ def pair(
     """The pairs, unless anything differs or is left over. Only an import folds batch norms."""
     flow = our_flow.flow_of(network)
     their_ids = sorted([*source.arrays, *source.unread])
-    steps = (step.name for step in (*flow.steps, *source.flow.steps))
+    steps = (own.name for own in (*flow.steps, *source.flow.steps, *(source.modules or ())))
     excluded.check_used([*network.param_shapes, *network.layers, *their_ids, *steps])
-    modules = [m for m in _modules(source, strict) if not excluded.covers(m.name, *m.ids)]
+    found = _modules(source, strict)
+    modules = [m for m in found if not excluded.covers(m.name, *m.ids)]
     their_flow = source.flow
     if function == "import_weights":
         modules, their_flow, names = batch_norms.folded(modules, their_flow, names, network.layers)
@@ -60,7 +61,9 @@ def pair(
     missing = tuple(id for id in network.param_shapes if id not in filled)
     unused = tuple(id for id in their_ids if id not in taken)
     ours = unexcused(network, missing, excluded)
-    theirs = within_model((id for id in unused if not excluded.covers(id)), pairs.values())
+    excused = {id for module in found if excluded.covers(module.name) for id in module.ids}
+    theirs = [id for id in unused if id not in excused and not excluded.covers(id)]
+    theirs = within_model(theirs, pairs.values()) if source.modules is None else theirs
     if not pairs or (strict and (ours or theirs)):
         spare = [module for module in modules if module.ids[0] not in taken]
         error = refusal(function, ours, theirs, spare)
@@ -96,7 +99,11 @@ def _modules(source: Source, strict: bool) -> list[Module]:
             reverse=ways.get(m.name, m.reverse),
             settings={**m.settings, **padded.get(m.name, {})},
         )
-        for m in find_modules(source.arrays, source.settings)
+        for m in (
+            find_modules(source.arrays, source.settings)
+            if source.modules is None
+            else source.modules
+        )
     ]
 
 
@@ -141,7 +148,10 @@ def refusal(
     """The error for our ids and theirs that are left, with what their `spare` modules are."""
     sides = [f"{side} {listing(ids)}" for side, ids in (("our", ours), ("their", theirs)) if ids]
     told = [f"{module.title} is {module.as_layer}" for module in spare[:6]]
-    owners = dict.fromkeys(re.sub(r"[./][^./]*$", "", id) for id in (*ours, *theirs))
+    paths = {id: module.path for module in spare for id in module.ids}
+    owners = dict.fromkeys(
+        paths.get(id) or re.sub(r"[./][^./]*$", "", id) for id in (*ours, *theirs)
+    )
     return ParamError(
         f"{function} would leave {' and '.join(sides) or 'everything'} unmatched."
         + (f" There, {'; '.join(told)}." if told else "")

@@ -14,8 +14,8 @@ from nerv_jax.files.atomic import steadily
 from nerv_jax.files.paths import PathLike
 from nerv_jax.formats import registry
 from nerv_jax.formats.flow import Flow
-from nerv_jax.formats.frameworks import keras_models, nnx_modules, torch_modules
-from nerv_jax.formats.frameworks.layouts import Settings, Weights
+from nerv_jax.formats.frameworks import keras_models, nnx_modules, onnx_files, torch_modules
+from nerv_jax.formats.frameworks.layouts import Module, Settings, Weights
 from nerv_jax.params.dtypes import NUMBERS
 from nerv_jax.params.trees import tree_to_repo
 
@@ -24,12 +24,14 @@ class Source(NamedTuple):
     """`settings` are, by id, what is known of an array's module beyond its weights.
 
     `unread` are the ids of sparse, quantised and other tensors that are no plain arrays.
+    `modules` are given where the ids of the arrays do not tell them.
     """
 
     arrays: Weights
     settings: Settings
     flow: Flow
     unread: tuple[str, ...] = ()
+    modules: list[Module] | None = None
 
 
 def read_source(source: Any) -> Source:
@@ -60,6 +62,10 @@ def read_source(source: Any) -> Source:
 
 
 def _read_file(path: PathLike) -> Source:
+    found, format = registry.identify(path)
+    if format == "onnx":
+        weights, flow, unread, modules = onnx_files.read_layers(found)
+        return Source(weights, {}, flow, unread, modules)
     with registry.open_arrays(path) as arrays:
         return read_source(arrays.to_repo())._replace(unread=arrays.unread)
 
