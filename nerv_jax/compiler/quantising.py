@@ -1,4 +1,4 @@
-"""Rewrites a step's products with large weights for fewer bits. States and sums stay float32."""
+"""Rewrites a step's large weights and their products for fewer bits. Sums stay float32."""
 
 import functools
 import math
@@ -21,12 +21,16 @@ _ROUNDER = 1.5 * 2**23  # adding this rounds to an integer, which lands in the l
 
 
 def narrowed(step: Step, weights: Collection[Value], precision: str, is_unsigned: bool) -> Step:
-    """Only products with what is made from `weights` change. With `is_unsigned`, int8 inputs are
+    """Only what is made from `weights` changes. With `is_unsigned`, int8 inputs are
     stored 128 higher, for a processor that multiplies unsigned bytes by signed ones."""
     learnt = dependants(step.operations, weights) - step.varying
     quantised: dict[tuple[Value, tuple[int, ...]], list[Value]] = {}
 
     def rule(builder: Builder, operation: Operation) -> list[Value] | None:
+        if _is_lookup(operation) and operation.inputs[0] in learnt:
+            if operation.outputs[0] in learnt:
+                return None
+            return builder.emit(functools.partial(_rows, operation, precision), *operation.inputs)
         if operation.name != "dot_general" or learnt.isdisjoint(operation.inputs):
             return None
         weight, operand = sorted(sides(operation), key=lambda side: side.value not in learnt)
@@ -49,6 +53,32 @@ def narrowed(step: Step, weights: Collection[Value], precision: str, is_unsigned
         return builder.emit(product, *factors)
 
     return step if precision == "float32" else step.rewritten(rule)
+
+
+def _is_lookup(operation: Operation) -> bool:
+    """Of whole rows in a large table, with NaN if anything for a row that is not there."""
+    if operation.name != "gather":
+        return False
+    options, table = operation.options, operation.inputs[0]
+    own = options["dimension_numbers"]
+    if table.dtype != np.float32 or len(table.shape) != 2 or own.operand_batching_dims:
+        return False
+    is_large = math.prod(table.shape) >= _LEAST_WEIGHTS and table.shape[1] >= _LEAST_DEPTH
+    is_by_row = (*own.start_index_map, *own.collapsed_slice_dims) == (0, 0)
+    is_whole = options["slice_sizes"] == (1, table.shape[1])
+    fills = options["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    return is_large and is_by_row and is_whole and (not fills or math.isnan(options["fill_value"]))
+
+
+def _rows(lookup: Operation, precision: str, table: Any, ids: Any) -> Any:
+    """Each row has a scale of its own."""
+    if precision == "bfloat16":
+        return lookup(table.astype(jnp.bfloat16), ids)[0].astype(np.float32)
+    numbers, mode = (lookup.options[name] for name in ("dimension_numbers", "mode"))
+    scales = jnp.maximum(abs(table).max(1, keepdims=True), 1e-30) / _LEVELS
+    levels = jnp.rint(table / scales).astype(np.int8)
+    levels = lax.gather(levels, ids, numbers, (1, table.shape[1]), mode="clip")
+    return levels.astype(np.float32) * lax.gather(scales, ids, numbers, (1, 1), mode=mode)
 
 
 def is_fixed_transform(weight: np.ndarray) -> bool:

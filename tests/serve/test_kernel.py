@@ -161,6 +161,16 @@ def test_fixed_transforms_stay_exact():
     assert "exact, as fixed transforms: layer1.weight" in stream.describe()
 
 
+@pytest.mark.parametrize(("precision", "share"), [("int8", 0.27), ("bfloat16", 0.51)])
+def test_an_embedding_takes_fewer_bytes_and_keeps_its_small_rows(precision, share):
+    table = normal(0, 300, 64) * np.logspace(-4, 0, 300, dtype=np.float32)[:, None]
+    model = nj.Model(nj.sequential(embed=L.Embedding(300, 64)), {"embed.weight": table})
+    stream = on_road(model, "native", precision=precision)
+    errors = abs(stream(np.arange(300)) - table).max(1) / abs(table).max(1)
+    assert 0 < errors.max() < 1 / 250
+    assert int(re.sub(r"\D", "", stream.describe().splitlines()[-1])) < share * table.nbytes
+
+
 @pytest.mark.slow
 def test_int8_costs_a_language_model_under_one_percent_of_perplexity():
     rng = np.random.default_rng(0)
