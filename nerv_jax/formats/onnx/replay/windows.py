@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from nerv_jax.formats.onnx.replay.networks import by_channel, less_zero, quantised
-from nerv_jax.formats.onnx.replay.table import operator
+from nerv_jax.formats.onnx.replay.table import along, operator
 
 _PADDINGS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 Padding = list[tuple[int, int]]
@@ -62,11 +62,18 @@ def _convolve(
 ) -> Any:
     window = _Window.of(weight.shape[2:], strides, dilations)
     padding = window.padding(x.shape[2:], pads, auto_pad)
+    for axis, (size, stride, gap) in enumerate(zip(*window, strict=True)):
+        (low, high), places = padding[axis], x.shape[2 + axis]
+        if (room := places + low + high - window.spans[axis]) < 0:
+            raise ValueError("its window is longer than its input")
+        # On a short frame some taps only ever meet padding, and their weights need not be read.
+        first = max(0, -((room // stride * stride - low) // gap))
+        if first < (stop := min(size, (low + places - 1) // gap + 1)):
+            weight = along(weight, 2 + axis, first, stop)
+            padding[axis] = low - first * gap, high - (size - stop) * gap
     y = lax.conv_general_dilated(
         x, weight, window.strides, padding, None, window.dilations, feature_group_count=group
     )
-    if 0 in y.shape[2:]:
-        raise ValueError("its window is longer than its input")
     return y if bias is None else y + by_channel(bias, y)
 
 
@@ -112,13 +119,32 @@ def _convolve_transposed(
         more -= np.minimum(excess, 0) * bool(output_shape)
     else:
         cropped = np.array(_pairs(None if auto_pad == "VALID" else pads, rank))
-    padding = np.stack([spans - 1, spans - 1 + more], 1) - cropped
-    turned = jnp.flip(weight, range(2, x.ndim)).reshape(group, -1, *weight.shape[1:]).swapaxes(1, 2)
+    # A stride spreads each place over so many phases, which are channels of a plain convolution.
+    phases = np.where(np.equal(window.dilations, 1), window.strides, 1)
+    sizes = (places - 1) * window.strides + spans + more - cropped.sum(1)
+    first, skipped = np.divmod(cropped[:, 0], phases)
+    counts, taps = -(-(skipped + sizes) // phases), -(-np.array(window.sizes) // phases)
+    spread, reach = window.strides // phases, (taps - 1) * window.dilations
+    padding = np.stack([reach - first, counts + first - (places - 1) * spread - 1], 1)
     y = lax.conv_general_dilated(
-        x, turned.reshape(-1, *turned.shape[2:]), [1] * rank, padding.tolist(), window.strides,
+        x, _by_phase(weight, group, taps, phases), [1] * rank, padding.tolist(), spread.tolist(),
         window.dilations, feature_group_count=group,
     )  # fmt: skip
+    y = y.reshape(len(y), group, *phases, -1, *counts)
+    pairs = (axis for n in range(rank) for axis in (3 + rank + n, 2 + n))
+    y = y.transpose(0, 1, 2 + rank, *pairs).reshape(len(y), -1, *counts * phases)
+    y = lax.slice(y, (0, 0, *skipped.tolist()), (*y.shape[:2], *(skipped + sizes).tolist()))
     return y if bias is None else y + by_channel(bias, y)
+
+
+def _by_phase(weight: Any, groups: int, taps: np.ndarray, phases: np.ndarray) -> Any:
+    """A transposed convolution's weight as `[groups * phases * outputs, inputs, *taps]`."""
+    rank, spare = len(taps), taps * phases - weight.shape[2:]
+    weight = jnp.pad(weight, [(0, 0), (0, 0), *((0, size) for size in spare)])
+    weight = weight.reshape(groups, -1, weight.shape[1], *np.stack([taps, phases], 1).ravel())
+    of_taps, of_phases = (range(start, 3 + 2 * rank, 2) for start in (3, 4))
+    weight = jnp.flip(weight, of_taps).transpose(0, *of_phases, 2, 1, *of_taps)
+    return weight.reshape(-1, *weight.shape[-1 - rank :])
 
 
 def _pool(
