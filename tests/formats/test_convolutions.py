@@ -225,6 +225,7 @@ def test_linen():
     assert_close(found, theirs.apply(variables, X[None])[0], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
 def test_keras(suffix, tmp_path):
     pytest.importorskip("h5py")

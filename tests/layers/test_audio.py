@@ -136,6 +136,7 @@ def applied(network, x, flags, carry=None):
     return y, carry
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(0, 2**31), st.sampled_from([CAUSAL, CENTRED]))
 def test_each_sequence_is_computed_as_if_alone(seed, network):

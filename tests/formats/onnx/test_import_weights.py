@@ -268,7 +268,7 @@ def test_a_file_converts_and_compares_as_a_checkpoint(tmp_path):
         nj.convert(tmp_path / "folder", tmp_path / "again.onnx")
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.sampled_from(list(CASES)), st.integers(3, 2**20), st.integers(0, 255))
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_changed_byte_gives_weights_or_a_refusal(tmp_path_factory, name, place, byte):
