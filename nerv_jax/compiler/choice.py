@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nerv_jax.compiler import portable
-from nerv_jax.compiler.plan import Plan, plan
+from nerv_jax.compiler.plan import Plan, TwoLoops, plan
 from nerv_jax.compiler.step import Builder, Step, Value, cut
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
@@ -20,7 +20,7 @@ from nerv_jax.native.target import Target
 _TESTED_SYSTEM = "linux"
 
 
-def native_plan(step: Step, steps: int, tuning: Tuning) -> Plan | str:
+def native_plan(step: Step, steps: int, tuning: Tuning) -> Plan | TwoLoops | str:
     """The plan of the native loop for this processor, or the reason for the portable one."""
     if tuning.loop == "portable":
         return "Tuning(loop='portable') asks for it"

@@ -1,6 +1,5 @@
 """Divides a loop between XLA and a native kernel, and calls that kernel on JAX arrays."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Collection, Sequence
@@ -11,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.compiler import xla
+from nerv_jax.compiler import portable, xla
 from nerv_jax.compiler.opening import flattened
 from nerv_jax.compiler.placement import Placement, place
 from nerv_jax.compiler.rules.table import Refusal, refusal
-from nerv_jax.compiler.separation import Separation, apart_from_rows, separated
+from nerv_jax.compiler.separation import Separation, apart_from_rows, keys_ahead, totals_behind
 from nerv_jax.compiler.spelling import can_spell, spelt_out
 from nerv_jax.compiler.step import Operation, Step, paired
 from nerv_jax.compiler.translation import Part, results_of, translated
@@ -35,27 +34,18 @@ class Plan:
 
     Attributes:
         sources: what each of the kernel's arguments is.
-        ahead: a loop of keys or counters, which runs first.
     """
 
     placement: Placement
     sources: list[Part]
     kernel: Kernel
-    ahead: Separation | None = None
 
     def run(self, arrays: Sequence[Any], reverse: bool, taken: Any = None) -> list[Any]:
         """The results of the whole loop, or of its first `taken` frames with zeros after them."""
-        call = functools.partial(self._call, reverse, taken)
-        run = functools.partial(self.placement.run, call, taken=taken)
-        return (
-            self.ahead.run(run, self.placement.steps, reverse, arrays)
-            if self.ahead
-            else run(arrays)
-        )
+        return self.placement.run(functools.partial(self._call, reverse, taken), arrays, taken)
 
     def summary(self) -> str:
-        ahead = ", after a portable loop for its keys and counters" if self.ahead else ""
-        return self.kernel.summary() + ahead
+        return self.kernel.summary()
 
     def arguments(self, arrays: Sequence[Any]) -> list[Any]:
         """The kernel's, from those of the loop's step."""
@@ -83,7 +73,31 @@ class Plan:
         return results_of(step, summed)
 
 
-def plan(step: Step, steps: int, target: Target) -> Plan:
+@dataclass(frozen=True)
+class TwoLoops:
+    """The plans of a step's two parts. Without a `first`, that part is portable."""
+
+    parts: Separation
+    steps: int
+    first: "Plan | TwoLoops | None"
+    rest: "Plan | TwoLoops"
+
+    def run(self, arrays: Sequence[Any], reverse: bool, taken: Any = None) -> list[Any]:
+        def first(given: Sequence[Any]) -> list[Any]:
+            if self.first:
+                return self.first.run(given, reverse, taken)
+            return portable.as_written(self.steps, reverse, 1, self.parts.first, given, taken)
+
+        rest = functools.partial(self.rest.run, reverse=reverse, taken=taken)
+        return self.parts.run(first, rest, arrays)
+
+    def summary(self) -> str:
+        if self.first:
+            return f"{self.first.summary()}, and then a loop for its totals"
+        return f"{self.rest.summary()}, after a portable loop for its keys and counters"
+
+
+def plan(step: Step, steps: int, target: Target) -> Plan | TwoLoops:
     """Raises `Unsupported` if the step cannot run natively."""
     step = flattened(step)
     try:
@@ -92,10 +106,12 @@ def plan(step: Step, steps: int, target: Target) -> Plan:
         if isinstance(reason, Refusal) and can_spell(reason.operation):
             return plan(spelt_out(step), steps, target)
         refused = _refused(step) | ({reason.operation} if isinstance(reason, Refusal) else set())
-        apart = separated(step, refused)
-        if apart is None:
-            raise
-    return dataclasses.replace(plan(apart.rest, steps, target), ahead=apart)
+        first = None
+        if (apart := keys_ahead(step, refused)) is None:
+            if (apart := totals_behind(step, steps, refused)) is None:
+                raise
+            first = plan(apart.first, steps, target)
+    return TwoLoops(apart, steps, first, plan(apart.rest, steps, target))
 
 
 def _with_rows(step: Step, steps: int, target: Target) -> Plan:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nerv_jax.compiler import portable
+from nerv_jax.compiler.placement import Dependences
 from nerv_jax.compiler.products import sides
 from nerv_jax.compiler.safety import REDUCTIONS, is_differentiable
 from nerv_jax.compiler.step import (
@@ -19,6 +19,8 @@ from nerv_jax.compiler.step import (
     paired,
 )
 
+Run = Callable[[list[Any]], list[Any]]
+
 
 @dataclass(frozen=True)
 class Separation:
@@ -28,17 +30,9 @@ class Separation:
     first: Step
     rest: Step
 
-    def run(
-        self,
-        rest: Callable[[list[Any]], list[Any]],
-        steps: int,
-        reverse: bool,
-        arrays: Sequence[Any],
-    ) -> list[Any]:
+    def run(self, first: Run, rest: Run, arrays: Sequence[Any]) -> list[Any]:
         known = paired(self.whole.arguments, arrays)
-        early = portable.as_written(
-            steps, reverse, 1, self.first, [known[v] for v in self.first.arguments]
-        )
+        early = first([known[v] for v in self.first.arguments])
         finals, outputs = cut(early, len(self.first.states))
         known |= paired(self.first.outputs, outputs)
         late, others = cut(rest([known[v] for v in self.rest.arguments]), len(self.rest.states))
@@ -46,16 +40,33 @@ class Separation:
         return [*map(ends.get, self.whole.states), *others]
 
 
-def separated(step: Step, refused: Collection[Operation]) -> Separation | None:
+def keys_ahead(step: Step, refused: Collection[Operation]) -> Separation | None:
     """With the keys and counters that need no other state in a loop of their own, together with
     the `refused` operations that need only them. None if there are no such operations."""
-    following = paired(step.states, step.next_states)
     late = step.reached(filter(is_differentiable, step.states))
-    early = [state for state in step.states if state not in late]
     chosen = [op for op in step.operations if op in refused and late.isdisjoint(op.inputs)]
-    made = [value for operation in chosen for value in operation.outputs]
-    if not chosen or len(early) == len(step.states):
+    if not chosen or late.isdisjoint(step.states):
         return None
+    return _apart(step, late, [value for operation in chosen for value in operation.outputs])
+
+
+def totals_behind(step: Step, steps: int, refused: Collection[Operation]) -> Separation | None:
+    """With the states that need `refused` operations, such as a running likelihood, in a second
+    loop, for which those need only frames. None if they need those states themselves."""
+    chosen = [op for op in needed(step.operations, step.next_states) if op in refused]
+    late = step.reached(value for operation in chosen for value in operation.outputs)
+    chosen = [op for op in chosen if late.isdisjoint(op.inputs)]
+    if not chosen or late.issuperset(step.states):
+        return None
+    apart = _apart(step, late, [v for op in chosen for v in op.inputs if v in step.varying])
+    fits = Dependences(step, steps).can_stack(apart.first.outputs)
+    return apart if fits and not any(map(refused.__contains__, apart.first.operations)) else None
+
+
+def _apart(step: Step, late: Collection[Value], made: list[Value]) -> Separation:
+    """The first loop has the states that are not `late`, and makes `made`."""
+    following = paired(step.states, step.next_states)
+    early = [state for state in step.states if state not in late]
     operations = needed(step.operations, [*made, *map(following.__getitem__, early)])
     given = dependants(operations, [*early, *made]) | set(made)
     states = [state for state in step.states if state in late]

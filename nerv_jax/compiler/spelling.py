@@ -4,22 +4,28 @@ XLA does them better for many steps at once, so this is only for those that cann
 """
 
 import functools
-import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nerv_jax.compiler.rules.sums import LONGEST_RUNNING
+from nerv_jax.compiler import factoring
+from nerv_jax.compiler.rules.linear_algebra import LARGEST, LARGEST_WRITTEN_OUT
 from nerv_jax.compiler.step import Builder, Operation, Step, Value
-from nerv_jax.native.functions import neutral
 
-_LONGEST_MATRIX, _LONGEST_FFT = 128, 1 << 14  # of a transform that is one product, or two
-_LARGEST_PRIME = 1024
+_LONGEST_MATRIX, _LONGEST_FFT = 48, 1 << 14  # of a transform that is one product, or two
+_LARGEST_PRIME, _LANES = 1024, 16
 _MOST_COMPARISONS = 1 << 22  # of `top_k`, for each row
-_RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
-_RUN = 16
+# Each with the rank of its first operand, apart from the batch.
+_FACTORINGS: dict[str, tuple[Callable[..., Any], int]] = {
+    "cholesky": (factoring.cholesky, 2),
+    "lu": (factoring.lu, 2),
+    "lu_pivots_to_permutation": (factoring.lu_pivots_to_permutation, 1),
+    "triangular_solve": (factoring.triangular_solve, 2),
+}
 _exact = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
@@ -28,10 +34,12 @@ def spelt_out(step: Step) -> Step:
         if not can_spell(operation):
             return None
         options = operation.options
-        if operation.name in _RUNNING:
-            function = functools.partial(
-                _running, operation.name, options["axis"], options["reverse"]
-            )
+        function: Callable[..., Any]
+        if operation.name in _FACTORINGS:
+            single, rank = _FACTORINGS[operation.name]
+            function = functools.partial(single, **options)
+            for _ in operation.inputs[0].shape[:-rank]:
+                function = jax.vmap(function)
         elif operation.name == "top_k":
             function = functools.partial(_top, options["k"])
         else:
@@ -44,33 +52,19 @@ def spelt_out(step: Step) -> Step:
 
 def can_spell(operation: Operation) -> bool:
     options = operation.options
-    if operation.name in _RUNNING:
-        (x,) = operation.inputs
-        return x.shape[options["axis"]] > LONGEST_RUNNING and x.dtype.kind in "fiu"
+    if operation.name in _FACTORINGS:
+        matrix = operation.inputs[0]
+        size = max(matrix.shape[-_FACTORINGS[operation.name][1] :])
+        is_filled = all(0 not in value.shape for value in operation.inputs)
+        return LARGEST_WRITTEN_OUT < size <= LARGEST and is_filled and matrix.dtype.kind in "fi"
     if operation.name == "fft":
         lengths = options["fft_lengths"]
-        return all(0 < n <= _LONGEST_FFT and _factors(n)[1] <= _LARGEST_PRIME for n in lengths)
+        return all(0 < n <= _LONGEST_FFT and max(_factors(n)) <= _LARGEST_PRIME for n in lengths)
     if operation.name != "top_k" or not jnp.issubdtype(operation.inputs[0].dtype, jnp.floating):
         return False
     shape = operation.inputs[0].shape
     is_last = options.get("axis", -1) in (-1, len(shape) - 1)
     return is_last and 0 < options["k"] * shape[-1] <= _MOST_COMPARISONS
-
-
-def _running(name: str, axis: int, is_reversed: bool, x: Any) -> Any:
-    """Within short runs, each of which then takes in the total of those before it."""
-    if x.shape[axis] <= _RUN:
-        return getattr(lax, name)(x, axis, is_reversed)
-    x = jnp.moveaxis(jnp.flip(x, axis) if is_reversed else x, axis, -1)
-    (*others, size), filling = x.shape, np.asarray(neutral(_RUNNING[name], x.dtype), x.dtype)
-    whole = [(0, 0, 0)] * len(others)
-    runs = lax.pad(x, filling, [*whole, (0, -size % _RUN, 0)]).reshape(*others, -1, _RUN)
-    runs = getattr(lax, name)(runs, x.ndim)
-    totals = _running(name, len(others), False, runs[..., -1])
-    before = lax.pad(totals, filling, [*whole, (1, -1, 0)])[..., None]
-    y = getattr(lax, _RUNNING[name])(before, runs).reshape(*others, -1)[..., :size]
-    y = jnp.moveaxis(y, -1, axis)
-    return jnp.flip(y, axis) if is_reversed else y
 
 
 def _top(count: int, x: Any) -> Any:
@@ -124,8 +118,8 @@ def _along_last(x: Any, size: int, is_inverse: bool, kept: int | None = None) ->
 
 
 def _factors(size: int) -> tuple[int, int]:
-    """The two nearest each other, or 1 and the size if that is short."""
+    """Two near each other, the second in whole vectors if it can be; 1 and a size that is short."""
     if size <= _LONGEST_MATRIX:
         return 1, size
-    low = next(n for n in range(math.isqrt(size), 0, -1) if size % n == 0)
-    return low, size // low
+    pairs = ((low, size // low) for low in range(1, size) if size % low == 0)
+    return min(pairs, key=lambda pair: sum(pair) * (1 + (pair[1] % _LANES > 0)))

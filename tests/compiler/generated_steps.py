@@ -119,6 +119,13 @@ def grouped_convolution(w, a, b):
     return y[:, :, : a.shape[1]].mean(1)
 
 
+def large_solve(w, a, b):
+    x, y = (jnp.tanh(own @ w(a.shape[1], 10)) for own in (a, b))
+    square = 2 * jnp.eye(10, dtype=a.dtype) + x[:, :, None] * x[:, None] / 5
+    found = jnp.linalg.solve(square[:, ::-1], jnp.linalg.cholesky(square) * y[:, None])
+    return b + widened(found.mean(-1), a)
+
+
 def long_scan(w, a, b):
     def inner(c, x):
         return jnp.tanh(c @ square(w, a) + x * b), c
@@ -197,9 +204,7 @@ WIDER = {
     "pool": lambda w, a, b: b + lax.reduce_window(a, 0.0, lax.add, (1, 3), (1, 1), "SAME") / 3,
     "one number": lambda w, a, b: a * jnp.tanh(b[0, 0]) + jnp.exp(-(a[0, 0] ** 2)),
     "empty": lambda w, a, b: a[:, :0] @ w(0, a.shape[1]) + jnp.concatenate([b[:, :0], b], -1),
-    "cumsum": lambda w, a, b: (
-        widened(jnp.cumsum(a[:, :99], -1) + lax.cumsum(b[:, :99], 1, True), a) / a.shape[1]
-    ),
+    "cumsum": lambda w, a, b: (jnp.cumsum(a, -1) + lax.cumsum(b, 1, True)) / a.shape[1],
     "strides": lambda w, a, b: b + jnp.repeat(a[:, ::2], 2, -1)[:, : a.shape[1]],
     "matrix state": matrix_state,
     "memory": attention,
@@ -208,6 +213,7 @@ WIDER = {
     "solve": lambda w, a, b: b + widened(jnp.linalg.solve(matrix(w, a), few(w, b)[..., None]), a),
     "determinant": lambda w, a, b: b * jnp.linalg.slogdet(matrix(w, a)[:, ::-1])[1][:, None] / 4,
     "cholesky": lambda w, a, b: b + widened(jnp.linalg.cholesky(matrix(w, a)), a),
+    "large solve": large_solve,
     "inner scan": lambda w, a, b: lax.scan(lambda c, _: (c @ square(w, a), 0), a, length=2)[0] + b,
     "long scan": long_scan,
     "fori": lambda w, a, b: lax.fori_loop(0, 11, lambda i, c: c + jnp.sin(b - c + i) / 9, a),

@@ -56,7 +56,8 @@ def test_a_flax_cell_runs_natively_by_changing_one_word(kind):
 @pytest.mark.parametrize(
     ("term", "reason"),
     [
-        (lambda h: jnp.sort(jnp.tile(h, 5))[:, :8], "it has no sort"),
+        (lambda h: jnp.sort(jnp.tile(h, 70))[:, :8], "it has no sort"),
+        (lambda h: h + lax.linalg.lu(h[:, :0])[2].sum(), "only matrices of 1 to 32 rows"),
         (lambda h: lax.lgamma(h), "it has no lgamma"),
         (lambda h: jnp.tanh(h * 1j).imag, "tanh of complex64"),
         (lambda h: (jax.debug.print(""), h)[1], "it has an effect"),
@@ -163,6 +164,14 @@ def with_spectrum(scan, u, xs):
     return scan(lambda h, x: (cell(h, u, jnp.fft.fft(x).real), jnp.fft.fft(h).imag), xs[0], xs)
 
 
+def with_likelihood(scan, u, xs):
+    def step(carry, x):
+        h = cell(carry[0], u, x)
+        return (h, carry[1] / 2 + lax.lgamma(2 + h * h).sum(1)), (h, carry[1])
+
+    return scan(step, (xs[0], xs[0, :, 0]), xs, reverse=True)
+
+
 def with_checkpoint(scan, u, xs):
     return scan(jax.checkpoint(lambda h, x: (cell(h, u, x), h)), xs[0], xs)
 
@@ -171,7 +180,8 @@ def with_checkpoint(scan, u, xs):
     "loop",
     [
         with_unchanged_weights, with_counter, with_mean, with_branch, with_spectrum,
-        with_checkpoint, *(functools.partial(with_key, impl) for impl in ("threefry2x32", "rbg")),
+        with_likelihood, with_checkpoint,
+        *(functools.partial(with_key, impl) for impl in ("threefry2x32", "rbg")),
     ],
 )  # fmt: skip
 def test_one_operation_costs_neither_the_native_loop_nor_its_threads(monkeypatch, loop):
@@ -204,14 +214,14 @@ def test_a_carried_array_is_written_in_place():
 def test_nj_describe_gives_each_loop_and_the_users_line_of_a_refusal():
     def step(h, x):
         h = jnp.tanh(h + x)
-        return jnp.sort(jnp.tile(h, 8))[:, :8], h
+        return jnp.sort(jnp.tile(h, 70))[:, :8], h
 
     def function(xs):
         _, ys = nj.scan(lambda h, x: (h / 2 + x, h), xs[0], xs)
         _, zs = jax.jit(lambda ys: nj.scan(step, ys[0], ys, tuning=nj.Tuning(loop="native")))(ys)
         return lax.scan(step, zs[0], zs[:3])
 
-    jnp.sort(jnp.tile(XS[0], 8))  # JAX now holds a trace of `sort` that names this line
+    jnp.sort(jnp.tile(XS[0], 70))  # JAX now holds a trace of `sort` that names this line
     lines = nj.describe(function, jax.ShapeDtypeStruct(XS.shape, XS.dtype)).splitlines()
     first, sorts = function.__code__.co_firstlineno, step.__code__.co_firstlineno + 2
     assert lines[0] == f"1. {__file__}:{first + 1}: 6 steps"
@@ -219,7 +229,7 @@ def test_nj_describe_gives_each_loop_and_the_users_line_of_a_refusal():
         f"   {direction} loop: native" for direction in ("forward", "backward")
     ]
     assert lines[3] == f"2. {__file__}:{first + 2}: 6 steps"
-    assert lines[4].startswith("   forward loop: portable, as it has no sort of more than 32")
+    assert lines[4].startswith("   forward loop: portable, as it has no sort of more than 512")
     assert lines[4].endswith(f"({__file__}:{sorts})")
     assert lines[-2:] == [
         f"3. {__file__}:{first + 3}: 3 steps",
@@ -245,7 +255,7 @@ def test_the_portable_forward_loop_on_a_cpu_is_the_plain_one():
     ("term", "rows", "loop", "is_plain"),
     [
         (lambda w, h: h @ w, 64, "portable", True),
-        (lambda w, h: jnp.cumsum(jnp.tile(h * w, 5) * 1j, 1).imag[:, ::5], 32, None, True),
+        (lambda w, h: jnp.fft.fft(h * w, 1031).real[:, :32], 32, None, True),
         (lambda w, h: h @ w, 1, "portable", False),  # the weight's gradient is one product
         (lambda w, h: lax.lgamma(2 + (h * w[0]) ** 2), 4, None, False),  # the way back is native
     ],

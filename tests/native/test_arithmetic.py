@@ -108,15 +108,17 @@ def test_random_numbers_are_jaxs_own():
             np.testing.assert_array_equal(got, wanted, strict=True)
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize("size", [1, 2, 5, 11, pytest.param(32, marks=pytest.mark.slow)])
 def test_small_matrices_are_factored_as_by_lapack(size):
     def everything(a):
-        square = a @ a.mT + jnp.eye(size)
-        solve = functools.partial(lax.linalg.triangular_solve, square + a, a)
+        square = a @ a.mT / size + jnp.eye(size)
+        solve = functools.partial(lax.linalg.triangular_solve, square + a / size, a)
         sides = itertools.product([False, True], repeat=3)
         return [
             *lax.linalg.lu(a), jnp.linalg.inv(square), jnp.linalg.det(a),
-            jnp.linalg.slogdet(0 * a)[1],
+            jnp.linalg.slogdet(0 * a)[1], *lax.linalg.lu(a[:, -9:]), *lax.linalg.lu(a[..., -4:]),
+            solve(unit_diagonal=True),
+            lax.linalg.lu_pivots_to_permutation(lax.linalg.lu(a)[1], size),
             jnp.linalg.cholesky(square), jnp.linalg.cholesky(-square),
             *(solve(left_side=a, lower=b, transpose_a=c) for a, b, c in sides),
         ]  # fmt: skip
@@ -125,6 +127,19 @@ def test_small_matrices_are_factored_as_by_lapack(size):
     expected = each_step(everything, a, reference=True)
     for number, got in enumerate(each_step(everything, a, loop="native")):
         np.testing.assert_allclose(got, expected[number], rtol=1e-4, atol=1e-5, err_msg=str(number))
+
+
+@pytest.mark.parametrize("size", [1, 4, 5, 17, 300])
+def test_running_sums_and_sorts_of_any_length(size):
+    def everything(x):
+        kinds = itertools.product([lax.cumsum, lax.cummax, lax.cummin], [False, True])
+        running = [function(x, 1, reverse) for function, reverse in kinds]
+        return [*running, jnp.cumprod(1 + x.T / size, 0), jnp.sort(x), jnp.argsort(x.round())]
+
+    x = normal(0, 3, size).copy()
+    x[1, size // 2], x[2, size // 3] = np.inf, np.nan
+    for got, wanted in zip(each_step(everything, x, loop="native"), everything(x), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

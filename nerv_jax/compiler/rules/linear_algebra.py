@@ -14,7 +14,7 @@ from nerv_jax.native.program import Assign, Unsupported
 from nerv_jax.native.tensors import Shape, Tensor, contents, domain
 from nerv_jax.native.terms import INT32, Array, Index, Term, apply, number, select
 
-_LARGEST = 8
+LARGEST_WRITTEN_OUT, LARGEST = 8, 32  # `spelling` makes loops of those between
 
 
 def _written_out(
@@ -25,8 +25,11 @@ def _written_out(
     given = []
     for x in map(translator.stored, xs):
         terms = np.empty(x.shape[len(batch) :], object)
-        if max(terms.shape) > _LARGEST:
-            raise Unsupported(f"it solves and factors only matrices up to {_LARGEST} by {_LARGEST}")
+        if not terms.size or max(terms.shape) > LARGEST_WRITTEN_OUT:
+            raise Unsupported(
+                f"it solves and factors only matrices of 1 to {LARGEST} rows and columns, or "
+                f"{LARGEST_WRITTEN_OUT} in an inner loop"
+            )
         for place in np.ndindex(terms.shape):
             terms[place] = x.at((*lead, *map(Index, place)))
         given.append(terms)

@@ -1,7 +1,6 @@
-"""Operations that join many elements into one: reductions, products, convolutions, small sorts."""
+"""Operations that join many elements into one: reductions, products, convolutions, sorts."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 from nerv_jax.compiler.precision import BFLOAT16 as BFLOAT16_PRODUCTS
@@ -30,8 +29,8 @@ from nerv_jax.native.terms import (
 
 _HOW = {"sum": "add", "prod": "mul"}
 _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
-# These compare each element with all others.
-LONGEST_RUNNING, _LONGEST_SORT = 128, 32
+_JOINED_A_PASS = 4
+_LONGEST_SORT = 512  # it compares each element with all others
 
 
 def _how(name: str, x: Tensor) -> str:
@@ -50,18 +49,32 @@ def _reduce(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
 
 @rule("reduce_window_sum reduce_window_max reduce_window_min")
 def _pool(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
-    options, shape, rank = operation.options, operation.outputs[0].shape, len(x.shape)
+    options, shape = operation.options, operation.outputs[0].shape
     how = _how(operation.name.removeprefix("reduce_window_"), x)
     ends = zip(options["padding"], options["base_dilation"], strict=True)
-    filling = filled((), neutral(how, x.dtype), x.dtype)
-    x = padded(translator, x, filling, [(*own, gap - 1) for own, gap in ends])
-    steps = list(enumerate(zip(options["window_strides"], options["window_dilation"], strict=True)))
-    windows = translator.view(
-        translator.stored(x),
-        (*shape, *map(int, options["window_dimensions"])),
-        lambda i: tuple(i[a] * int(stride) + i[rank + a] * int(gap) for a, (stride, gap) in steps),
+    config = [(*own, gap - 1) for own, gap in ends]
+    windows = zip(
+        *(options[f"window_{x}"] for x in ("dimensions", "strides", "dilation")), strict=True
     )
-    return translator.reduced_to(windows, range(rank), how)
+    return _pooled(translator, x, how, shape, config, [tuple(map(int, own)) for own in windows])
+
+
+def _pooled(
+    translator: Translator,
+    x: Tensor,
+    how: str,
+    shape: Shape,
+    padding: Sequence[Sequence[int]],
+    windows: Sequence[Sequence[int]],
+) -> Tensor:
+    """`windows` has, for each axis, their size, their stride and the gap between their elements."""
+    x, rank = padded(translator, x, filled((), neutral(how, x.dtype), x.dtype), padding), len(shape)
+    elements = translator.view(
+        translator.stored(x),
+        (*shape, *(size for size, _, _ in windows)),
+        lambda i: tuple(i[a] * by + i[rank + a] * gap for a, (_, by, gap) in enumerate(windows)),
+    )
+    return translator.reduced_to(elements, range(rank), how)
 
 
 @rule("argmax argmin")
@@ -84,16 +97,16 @@ def _arg_extreme(translator: Translator, operation: Operation, x: Tensor) -> Ten
 @rule("cumprod cummax cummin")
 @rule("cumsum", by_parts=True)
 def _running(translator: Translator, operation: Operation, x: Tensor) -> Tensor:
+    """Each pass joins a few results of the one before, and so reaches that many times as far."""
     axis, how = operation.options["axis"], _how(operation.name.removeprefix("cum"), x)
-    if x.shape[axis] > LONGEST_RUNNING:
-        raise Unsupported(f"it has no {operation.name} of more than {LONGEST_RUNNING} values")
-    shape, others, here, there = _all_pairs(x, axis)
-    is_in = operator.ge if operation.options["reverse"] else operator.le
-    terms = translator.mapped(
-        lambda own, a, b: select(is_in(b, a), own, neutral(how, x.dtype)),
-        translator.broadcast(x, shape, others), here, there,
-    )  # fmt: skip
-    return translator.reduced(terms, [len(x.shape)], how)
+    padding, windows, reach = [(0, 0, 0)] * len(x.shape), [(1, 1, 1)] * len(x.shape), 1
+    while reach < x.shape[axis]:
+        count = min(_JOINED_A_PASS, -(-x.shape[axis] // reach))
+        more = (count - 1) * reach
+        padding[axis] = (0, more, 0) if operation.options["reverse"] else (more, 0, 0)
+        windows[axis] = count, 1, reach
+        x, reach = _pooled(translator, x, how, x.shape, padding, list(windows)), count * reach
+    return x
 
 
 @rule("sort", rounds=False)
@@ -102,7 +115,9 @@ def _sort(translator: Translator, operation: Operation, *xs: Tensor) -> list[Ten
     axis, key = operation.options["dimension"], translator.stored(xs[0])
     if key.shape[axis] > _LONGEST_SORT or operation.options["num_keys"] > 1:
         raise Unsupported(f"it has no sort of more than {_LONGEST_SORT} values, or by several keys")
-    shape, others, here, there = _all_pairs(key, axis)
+    shape, last = (*key.shape, key.shape[axis]), len(key.shape)  # with the axis again at its end
+    others = [last if own == axis else own for own in range(last)]
+    here, there = _places(shape, axis), _places(shape, last)
 
     def is_ahead(own: Term, other: Term, a: Term, b: Term) -> Term:
         is_nan, other_is_nan = apply("ne", own, own), apply("ne", other, other)
@@ -122,13 +137,6 @@ def _sort(translator: Translator, operation: Operation, *xs: Tensor) -> list[Ten
     for array, x in zip(arrays, xs, strict=True):
         translator.assign(array, x, place)
     return list(map(contents, arrays))
-
-
-def _all_pairs(x: Tensor, axis: int) -> tuple[Shape, list[int], Tensor, Tensor]:
-    """A shape with the axis again at its end, `x`'s axes with that one, and the places on both."""
-    shape, last = (*x.shape, x.shape[axis]), len(x.shape)
-    others = [last if own == axis else own for own in range(last)]
-    return shape, others, _places(shape, axis), _places(shape, last)
 
 
 def _places(shape: Shape, axis: int) -> Tensor:

@@ -22,6 +22,7 @@ from nerv_jax.native.terms import FLOAT32, Array, Axis, Home
 
 _WAKING_CYCLES = 150_000  # of work that make it worth waking a thread
 _MEETING_CYCLES = 500  # for threads to wait for each other, and fetch each other's results
+_HANDING_RATE = 4  # bytes a cycle, from one core's cache to another's
 _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns rather than the rows
 _ENOUGH_ROWS, _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 16, 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
@@ -170,8 +171,10 @@ def _time(kernel: Kernel, teams: int, members: int, shares_steps: bool) -> float
         own = phases(kernel, items, threads, rows)
         shared = [item for phase in own if phase.is_shared for item in phase.items]
         alone = [item for phase in own if not phase.is_shared for item in phase.items]
+        handed = {x for x in arrays_used(*alone) if x.is_own}.intersection(arrays_used(*shared))
         return (
-            costs.cycles(shared, kernel.target, rows, times, threads)
+            times * sum(map(_bytes, handed)) / _HANDING_RATE * (threads > 1)
+            + costs.cycles(shared, kernel.target, rows, times, threads)
             + costs.cycles(alone, kernel.target, rows, times, 1)
             + len(own) * _MEETING_CYCLES * (threads > 1)
         )
