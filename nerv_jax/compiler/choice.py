@@ -59,7 +59,7 @@ def _passes_check(target: Target) -> bool:
     ]
     arguments = [Value(jax.typeof(x)) for x in (*arrays[:2], arrays[2][0])]
     builder = Builder()
-    (state,) = builder.emit(lambda w, h, x: jnp.tanh(h @ w + jnp.arctan(x)), *arguments)
+    (state,) = builder.emit(lambda w, h, x: jnp.tanh(h @ w + jnp.cbrt(x)), *arguments)
     step = Step(builder.operations, *cut([*arguments, state, state], 1, 1, 1, 1))
 
     def both(*given: Any) -> Any:

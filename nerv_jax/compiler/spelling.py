@@ -40,6 +40,8 @@ def spelt_out(step: Step) -> Step:
             function = functools.partial(single, **options)
             for _ in operation.inputs[0].shape[:-rank]:
                 function = jax.vmap(function)
+        elif operation.name == "cumlogsumexp":
+            function = functools.partial(lax.associative_scan, jnp.logaddexp, **options)
         elif operation.name == "top_k":
             function = functools.partial(_top, options["k"])
         else:
@@ -57,6 +59,8 @@ def can_spell(operation: Operation) -> bool:
         size = max(matrix.shape[-_FACTORINGS[operation.name][1] :])
         is_filled = all(0 not in value.shape for value in operation.inputs)
         return LARGEST_WRITTEN_OUT < size <= LARGEST and is_filled and matrix.dtype.kind in "fi"
+    if operation.name == "cumlogsumexp":
+        return bool(jnp.issubdtype(operation.inputs[0].dtype, jnp.floating))
     if operation.name == "fft":
         lengths = options["fft_lengths"]
         return all(0 < n <= _LONGEST_FFT and max(_factors(n)) <= _LARGEST_PRIME for n in lengths)

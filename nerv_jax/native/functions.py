@@ -49,11 +49,7 @@ def _each(function: Callable[[float], float]) -> Callable[[Any], Any]:
 
 
 # These are rare in a cell, so they are the C library's, one element at a time.
-FROM_LIBRARY: dict[str, Callable[..., Any]] = {
-    "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2,
-    "sinh": np.sinh, "cosh": np.cosh, "asinh": np.arcsinh, "acosh": np.arccosh,
-    "atanh": np.arctanh, "cbrt": np.cbrt, "exp2": np.exp2, "nextafter": np.nextafter,
-}  # fmt: skip
+FROM_LIBRARY: dict[str, Callable[..., Any]] = {"cbrt": np.cbrt, "nextafter": np.nextafter}
 _SIMPLE: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
     "max": np.maximum, "min": np.minimum, "select": np.where,

@@ -64,6 +64,27 @@ def test_functions_are_right_to_a_few_units_in_the_last_place(dtype, tolerance):
     np.testing.assert_allclose(tails, special.erfc(x), rtol=15 * tolerance, atol=1e-37)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 6e-7), ("float64", 4e-15)])
+def test_hyperbolic_and_inverse_functions_over_their_whole_range(dtype, tolerance):
+    def functions(numbers, x, y):
+        names = "tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh exp2".split()  # noqa: SIM905
+        return {name: getattr(numbers, name)(x) for name in names} | {"": numbers.arctan2(x, y)}
+
+    near_one, far = 1 + np.outer([1, -1], SIZES[:1200]).ravel(), np.geomspace(1, 1e38, 300)
+    pairs = np.array(list(itertools.product([*EDGES, 89.4, 127, 710], repeat=2))).T
+    x = np.concatenate([X, near_one, -near_one, far, -far])
+    both = np.concatenate([[x, np.roll(x, 1234)], pairs], 1).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        found = jax.device_get(each_step(lambda x: functions(jnp, *x), both, loop="native"))
+    with np.errstate(all="ignore"):
+        expected = {name: y.astype(dtype) for name, y in functions(np, *both.astype(float)).items()}
+    for name, wanted in expected.items():
+        tiny = np.finfo(dtype).tiny
+        np.testing.assert_allclose(found[name], wanted, rtol=tolerance, atol=tiny, err_msg=name)
+        assert (np.signbit(found[name]) == np.signbit(wanted))[wanted == 0].all(), name
+    assert set(found["exp2"][both[0] == 127]) == {2.0**127}
+
+
 def test_sines_of_large_angles():
     x = np.float32(np.geomspace(10, 1e30, 500))
     found = each_step(lambda x: [jnp.sin(x), jnp.cos(-x)], x, loop="native")
@@ -134,6 +155,7 @@ def test_running_sums_and_sorts_of_any_length(size):
     def everything(x):
         kinds = itertools.product([lax.cumsum, lax.cummax, lax.cummin], [False, True])
         running = [function(x, 1, reverse) for function, reverse in kinds]
+        running += [lax.cumlogsumexp(x, 1, reverse=size % 2 == 0)]
         return [*running, jnp.cumprod(1 + x.T / size, 0), jnp.sort(x), jnp.argsort(x.round())]
 
     x = normal(0, 3, size).copy()

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import nerv_jax as nj
-from nerv_jax.native.functions import FROM_LIBRARY
+from nerv_jax.compiler.rules.angles import FORMULAS
 from tests.compiler.generated_steps import NATIVE
 from tests.native.test_arithmetic import EDGES, EXACT, X, everything
 from tests.standalone.machines import HOSTS, results_on
@@ -60,7 +60,7 @@ def test_infinities_nan_and_zeros(tmp_path):
 
 def test_functions_are_as_exact_without_fused_multiply_adds(tmp_path):
     def functions(x):
-        rare = [getattr(lax, name) for name in FROM_LIBRARY if name not in ("atan2", "nextafter")]
+        rare = [getattr(lax, name) for name in (*FORMULAS, "cbrt") if name != "atan2"]
         return [function(x) for function in (*EXACT, *rare)] + [lax.nextafter(x, 1 - x)]
 
     frames = X[abs(X) < 9][::4][:1200].reshape(-1, 12)

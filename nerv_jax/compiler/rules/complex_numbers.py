@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nerv_jax.compiler.rules.angles import atan2
 from nerv_jax.compiler.rules.elementwise import power
 from nerv_jax.compiler.rules.sums import product
 from nerv_jax.compiler.rules.table import (
@@ -56,7 +57,7 @@ _FORMULAS: dict[str, Callable[..., Complex | Term]] = {
     "div": _divide,
     "square": lambda x: _multiply(x, x),
     "exp": _exp,
-    "log": lambda x: (apply("log", _abs(x)), apply("atan2", x[1], x[0])),
+    "log": lambda x: (apply("log", _abs(x)), atan2(x[1], x[0])),
     "abs": _abs,
     "eq": _equal,
     "ne": lambda x, y: ~_equal(x, y),

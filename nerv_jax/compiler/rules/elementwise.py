@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from nerv_jax.compiler.rules import angles
 from nerv_jax.compiler.rules.table import Translator, rule
 from nerv_jax.compiler.step import Operation
 from nerv_jax.native.functions import FROM_LIBRARY
@@ -66,6 +67,7 @@ def _shift(function: str, kind: str, x: Term, count: Term) -> Term:
 
 _FORMULAS: dict[str, Callable[..., Term]] = {
     **{n: functools.partial(apply, n) for n in (*_NAMESAKES.split(), *FROM_LIBRARY, *COMPARISONS)},
+    **angles.FORMULAS,
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (x + 1) * apply("sub", 1, x),
     "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),

@@ -22,7 +22,7 @@ _OPTIONS = [
     *(f"-Wl,--export=model_{name}" for name in ("reset", "run", "flush")),
 ]  # fmt: skip
 _INSTRUCTIONS = ("sqrt", "floor", "ceil", "rint")
-_OF_TWO = ("atan2", "fmod", "nextafter")
+_OF_TWO = ("fmod", "nextafter")
 
 
 def binary(plan: Plan) -> bytes:
