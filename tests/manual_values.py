@@ -80,6 +80,12 @@ def layers(after):
         expected = expected + nj.Model(page.body, own)(expected)
     assert_close(nj.Model(page.network, params)(frames), expected, 1e-4)
 
+    page = after("MelBank(")
+    assert page.heard.shape == (100, 64)
+    mels = page.listener(page.second, outputs=["mels"])[50]
+    tone = round(400 / (2 * np.pi * 5))  # its bin
+    assert mels.argmax() == page.features.layers["mels"].filters[tone].argmax()
+
     network = after("Attention(").network
     model, ports = (
         nj.Model(network, random_params(network)),

@@ -19,6 +19,8 @@ def with_gaps(targets: Sequence[Any], ignore: float | None, *, per_frame: bool =
             f"Sequence {gap[0]} has no target{gap[1]}, but NaN. To leave missing targets out of "
             "the loss, give ignore=np.nan."
         )
+    if is_nan and any(x.size for x in targets) and all((x != x).all() for x in targets):
+        raise DataError("Every target is missing, so there is nothing to learn or to measure.")
     if ignore is None or is_nan:
         return targets
     are_ids = all(x.ndim == per_frame and (x.dtype.kind in "iu" or not x.size) for x in targets)

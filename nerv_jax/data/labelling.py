@@ -71,7 +71,8 @@ def as_taken(batch: Batch, wiring: Wiring, *, is_pooled: bool = False) -> Batch:
         wiring.axis(wiring.inputs[port]) is None if has_port else is_pooled
     ):
         vectors = batch.targets[-1][: batch.lengths.max()].T
-        return Batch(batch.inputs, vectors, flags, batch.present).with_layout("sequence")
+        present = batch.present & ~gaps.ignored(vectors, np.nan, 1)
+        return Batch(batch.inputs, vectors, flags, present).with_layout("sequence")
     if batch.layout != "free" or not has_port:
         return batch
     end, target = wiring.inputs[port], batch.targets[-1]
@@ -86,7 +87,7 @@ def could_be_vectors(targets: Column, ignore: float | None) -> bool:
     """Whether targets that were taken for a number a frame may be a vector a sequence."""
     if targets[0].ndim != 1 or len(set(map(len, targets))) > 1:
         return False
-    return ignore is None or not any(gaps.ignored(own, ignore, 1).any() for own in targets)
+    return ignore is None or not any(ignore in own for own in targets)  # NaN is in none
 
 
 def is_per_frame(batch: Batch) -> bool | None:

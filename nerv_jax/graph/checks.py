@@ -14,6 +14,7 @@ from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import TIME, Wiring
 from nerv_jax.layers.base import Port, Whole
+from nerv_jax.layers.distributions import Distribution
 from nerv_jax.layers.losses import Loss
 from nerv_jax.ops.borders import SEQ_END, SEQ_NORM, SEQ_START, UNLABELLED
 
@@ -195,13 +196,15 @@ def _check_input(wiring: Wiring, end: End, value: Any, marks: Any) -> None:
             f"{end}, which feeds {_readers(wiring, end)}, has shape {list(value.shape)}, but "
             f"{layout}] is {list(marks.shape)}. Give one value a "
             + ("frame, with time first." if rank == 2 else "sequence (labels='sequence').")
+            + " Flatten each to a vector." * (value.shape[:rank] == marks.shape)
         )
     given = value.shape[rank] if value.ndim > rank else 1
     for reader, _ in wiring.readers[end]:
         kind, width = wiring.port(reader).kind, wiring.port_width(reader)
         if width is None:
             continue
-        if given == 1 and (kind == "ids" or (kind == "target" and width > 1)):
+        is_real = isinstance(wiring.layers.get(reader.layer), Distribution)
+        if given == 1 and (kind == "ids" or (kind == "target" and width > 1 and not is_real)):
             _check_ids(end, reader, value, marks, wiring.port(reader), width)
         elif kind == "ids" or given != width:
             wanted = f"ids {layout}]" if kind == "ids" else f"{layout}, {width}]"

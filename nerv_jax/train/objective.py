@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from nerv_jax.compiler.tuning import Tuning
@@ -30,6 +29,7 @@ from nerv_jax.layers.losses import Loss, LossOfValues, Penalty
 from nerv_jax.ops.borders import SEQ_NORM, UNLABELLED, zero_padding
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.measures import Axes, Measure, summed
+from nerv_jax.train.missing_values import SkippingGaps, known_count, lacks_some
 
 LOSS = "loss"
 
@@ -114,7 +114,7 @@ class Objective:
             return CheckedBatch(chunk, ())
         per_frame = labelling.is_per_frame(batch)
         is_unpadded = self._is_unpadded(chunk, batch.targets, per_frame)
-        has_gaps = _has_gaps(batch.targets, rank=3 if self._main_axis else 2)
+        has_gaps = lacks_some(batch.targets, rank=3 if self._main_axis else 2)
         return CheckedBatch(chunk, batch.targets, TargetLayout(per_frame, is_unpadded, has_gaps))
 
     def _is_unpadded(self, chunk: Chunk, targets: Sequence[Any], per_frame: bool | None) -> bool:
@@ -148,7 +148,10 @@ class Objective:
             masks = {port: _counted(data.chunk, axes[port]) for port in self._losses}
             terms = (s * zero_padding(masks[p], values[p]).sum() for p, s in self._losses.items())
             first = self._ports[0]
-            sums[LOSS] = sum(terms, jnp.zeros(())), _count(masks[first], self._values(first, data))
+            sums[LOSS] = (
+                sum(terms, jnp.zeros(())),
+                known_count(masks[first], self._values(first, data)),
+            )
         for name, measure in self._measures.items():
             if name in self._with_params:
                 measure = functools.partial(measure, params=ParamRepo(params))
@@ -158,12 +161,14 @@ class Objective:
             shown = [(values[port], leading.get(axes[port], ".b")) for port in self._shown]
             targets = [(y, _possible_axes(y, mask, data.layout)) for y in data.targets]
             has_gaps = data.layout.has_gaps and data.targets[0].shape[:-1] == mask.shape
-            skipping = _SkippingGaps(measure)
+            skipping = SkippingGaps(measure)
             total, count = summed(
                 name, skipping if has_gaps else measure, shown, targets, mask, present,
                 data.layout.is_unpadded,
             )  # fmt: skip
-            count = _count(mask, data.targets[0]) if skipping.has_skipped else count.astype(float)
+            count = (
+                known_count(mask, data.targets[0]) if skipping.has_skipped else count.astype(float)
+            )
             sums[name] = total, count
         penalties = (values[port].sum() for port in self._penalties)
         return sum(penalties, sums[LOSS][0]), (sums, carry)
@@ -175,36 +180,6 @@ class Objective:
             return None
         source, delay, _ = self.wiring.feeds[layer][1]
         return data.chunk.inputs[source.port] if source.layer == INPUT and not delay else None
-
-
-@dataclass
-class _SkippingGaps:
-    """A function that gives a term for each value of its target loses those of missing values."""
-
-    measure: Measure
-    has_skipped: bool = False
-
-    def __call__(self, outputs: Any, target: Array, mask: Array) -> Array:
-        is_missing = jnp.isnan(target)
-        terms = self.measure(outputs, jnp.where(is_missing, 0, target), mask)
-        if jnp.shape(terms) != target.shape:
-            return self.measure(outputs, target, mask)
-        self.has_skipped = True
-        return jnp.where(is_missing, 0, terms)
-
-
-def _has_gaps(targets: Sequence[Any], rank: int) -> bool:
-    if [(type(y), y.ndim, y.dtype.kind) for y in targets] != [(np.ndarray, rank, "f")]:
-        return False
-    is_missing = np.isnan(targets[0])
-    return bool(is_missing.any() and (is_missing.any(axis=-1) > is_missing.all(axis=-1)).any())
-
-
-def _count(mask: Array, target: Array | None) -> Array:
-    if target is None or target.shape[: mask.ndim] != mask.shape:
-        return mask.sum(dtype=float)
-    is_known = ~jnp.isnan(target).reshape(*mask.shape, -1)
-    return zero_padding(mask, is_known).sum(dtype=float) / is_known.shape[-1]
 
 
 def _loss_signs(network: Network, makers: Mapping[str, Layer | None]) -> dict[str, float]:

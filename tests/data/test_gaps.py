@@ -62,14 +62,30 @@ def test_a_missing_value_has_no_gradient():
     assert_close(state.params["layer2.bias"], PARAMS["layer2.bias"] - [0, 0.1 * 2 * error / 3, 0])
 
 
-def test_a_horizon_may_have_gaps_or_be_missing_whole():
-    targets = with_holes(0, 4, 3)
+@pytest.mark.parametrize("labels", ["sequence", None])
+def test_a_horizon_may_have_gaps_or_be_missing_whole(labels):
+    windows, targets = [x[:3] for x in INPUTS], with_holes(0, 4, 3)
     targets[2] = np.nan
-    data = nj.batch_sequences(INPUTS, targets, labels="sequence", ignore=np.nan)
-    assert sum(batch.present.sum() for batch in data) == (~np.isnan(targets).all(1)).sum()
+    data = nj.batch_sequences(windows, targets, labels=labels, ignore=np.nan)
     found = trainer(L.Pool("last")).evaluate(PARAMS, data)
-    expected = np.nanmean(np.square([y[-1] for y in OUTPUTS(INPUTS)] - targets))
+    expected = np.nanmean(np.square([y[-1] for y in OUTPUTS(windows)] - targets))
     assert_close([found.loss, found.metrics["squares"]], [expected, 3 * expected])
+
+
+def test_a_function_that_sums_over_gaps_must_deal_with_them():
+    targets = with_holes(0, 5, 3)
+    data = nj.batch_sequences(INPUTS[:1], [targets], ignore=np.nan)
+
+    def loss(total):
+        own = nj.Trainer(chain(*BODY), nj.optim.sgd(0.1), loss=lambda *x: total(squares(*x), -1))
+        return own.evaluate(PARAMS, data).loss
+
+    errors = np.square(OUTPUTS(INPUTS[:1])[0] - targets)
+    assert_close(loss(jnp.nansum), np.nansum(errors) / (~np.isnan(targets).all(1)).sum())
+    with pytest.raises(DataError, match="Return a term for each"):
+        loss(jnp.sum)
+    with pytest.raises(DataError, match="Every target is missing"):
+        nj.batch_sequences(INPUTS[:1], [targets * np.nan], ignore=np.nan)
 
 
 def test_a_function_of_frames_and_classes_from_a_table_may_have_gaps():

@@ -61,7 +61,7 @@ def test_skewed_quantiles_are_kept():
         (lambda: L.GaussianLoss().quantiles([1, 2], 0.5), "a list of numbers"),
         (
             lambda: chain(L.GaussianLoss(2)).apply({}, [np.ones((3, 1, 4)), np.ones((3, 1))]),
-            "targets of 2 values",
+            r"takes \[time, batch, 2\]",
         ),
     ],
 )
