@@ -8,6 +8,7 @@ import numpy as np
 from nerv_jax.compiler.packed import PackedWeights, Runner
 from nerv_jax.serve import frames
 from nerv_jax.serve.frames import Part
+from nerv_jax.serve.outline import Input
 from nerv_jax.serve.programs import Programs, blank
 
 # The lengths of piece that XLA compiles. Any other is cut up, or padded by less than half.
@@ -55,32 +56,32 @@ class NativeRoad:
             self._valid[:steps], runner.frames[-1][:steps] = 1, 0
         return parts
 
-    def shortcut(self, rows: tuple[int, ...]) -> Callable[[Any], Any] | None:
-        """For one input and one output, a call with no check but those that a usual piece needs.
+    def shortcut(self, rows: tuple[int, ...]) -> Callable[[Sequence[Any]], Any] | None:
+        """A call with no check but those that a usual piece needs.
 
-        It gives the output; or its parts, if not all frames are ready; or None for another piece.
+        It gives the outputs; or their parts, if not all frames are ready; or None for another
+        piece. There is none if a port is left out, or has one value a sequence.
         """
-        runner, (given, *others) = self._runner, self._pieces.inputs
-        if others or given.port or self._outputs[1:]:
+        runner, inputs = self._runner, self._pieces.inputs
+        if any(given.port != number or not given.axis for number, given in enumerate(inputs)):
             return None
-        source, result = (x if rows else x[:, 0] for x in (runner.frames[0], self._outputs[0]))
-        shape, rank, capacity, run = source.shape[1:], source.ndim, runner.capacity, runner.run
-        kinds, ids = ("iu", range(*given.id_range)) if given.id_range else ("f", None)
+        sources, results = (
+            [x if rows else x[:, 0] for x in arrays] for arrays in (runner.frames, self._outputs)
+        )
+        fill, *others = map(_filler, inputs, sources)
+        count, run, only = len(inputs), runner.run, None if results[1:] else results[0]
         first_ready = runner.outputs[-1][0] if self._pieces.look_ahead else None
         all_ready = self._valid[0].tobytes()
 
-        def call(x: Any) -> Any:
-            if type(x) is not np.ndarray or x.ndim != rank or x.shape[1:] != shape:
+        def call(xs: Sequence[Any]) -> Any:
+            if len(xs) != count or not (steps := fill(xs[0])):
                 return None
-            if not 0 < (steps := len(x)) <= capacity or x.dtype.kind not in kinds:
+            if others and any(own(x) != steps for own, x in zip(others, xs[1:], strict=True)):
                 return None
-            if ids and not (min(own := x.ravel().tolist()) in ids and max(own) in ids):
-                return None
-            source[:steps] = x
             run(steps)
             if first_ready is not None and first_ready.tobytes() != all_ready:
                 return [self._part(steps)]
-            return result[:steps].copy()
+            return tuple(y[:steps].copy() for y in results) if only is None else only[:steps].copy()
 
         return call
 
@@ -92,6 +93,24 @@ class NativeRoad:
             return [y.copy() for y in outputs], is_ready.sum(0, np.int32)
         order = np.argsort(is_ready == 0, axis=0, kind="stable")
         return [y[order, np.arange(y.shape[1])] for y in outputs], is_ready.sum(0, np.int32)
+
+
+def _filler(given: Input, source: np.ndarray) -> Callable[[Any], int]:
+    """Copies a usual piece into `source`, and gives its frames; or 0 for any other."""
+    capacity, shape, rank = len(source), source.shape[1:], source.ndim
+    kinds, ids = ("iu", range(*given.id_range)) if given.id_range else ("f", None)
+
+    def fill(x: Any) -> int:
+        if type(x) is not np.ndarray or x.ndim != rank or x.shape[1:] != shape:
+            return 0
+        if not 0 < (steps := len(x)) <= capacity or x.dtype.kind not in kinds:
+            return 0
+        if ids and not (min(own := x.ravel().tolist()) in ids and max(own) in ids):
+            return 0
+        source[:steps] = x
+        return steps
+
+    return fill
 
 
 class XlaRoad:

@@ -59,11 +59,11 @@ class Stream:
                 `[frames, batch, ...]`. A per-sequence input comes with every piece.
             lengths: `[batch]`, how many of the frames are real in each row. 0 pauses a row.
         """
-        shortcut = self._shortcut if lengths is None and len(inputs) == 1 else None
-        if shortcut and (found := shortcut(inputs[0])) is not None:
+        shortcut = self._shortcut if lengths is None else None
+        if shortcut and (found := shortcut(inputs)) is not None:
             if type(found) is list:
                 return self._joined(found)
-            self._ready = len(found)
+            self._ready = len(inputs[0])
             return found
         checked = frames.checked(self._programs.pieces.inputs, inputs, lengths, self._rows)
         return self._joined(self._road.advance(*checked))

@@ -199,6 +199,10 @@ def test_each_other_end_is_a_port_in_the_order_of_the_file(tmp_path):
     model = nj.onnx_model(written(tmp_path / "m.onnx", text))
     near, far, flags = normal(0, 4, 2), normal(1, 4, 2), np.arange(12).reshape(4, 3)
     assert_close(model(near, flags, far), (near - far, 2 * flags))
+    stream = model.stream()
+    assert_close(stream(near, np.float32(flags), far), (near - far, 2 * flags))
+    with pytest.raises(DataError, match="equally many"):
+        stream(near, np.float32(flags), far[1:])
     assert_close(model(near, flags, far, outputs=["graph.a"]), 2 * flags)
 
 
