@@ -9,7 +9,7 @@ from nerv_jax.native.kernel import Kernel, Packing, Run, Tile, Tiling, over, who
 from nerv_jax.native.passes import costs
 from nerv_jax.native.passes.products import has_few_uses
 from nerv_jax.native.program import Product, products
-from nerv_jax.native.target import LINE, Target
+from nerv_jax.native.target import LINE
 from nerv_jax.native.terms import Axis
 
 _FEW_ROWS = 6  # of a stream's tile, which is then wide enough for a single frame too
@@ -18,6 +18,7 @@ _MOST_PIECES, _PIECE_PANELS, _PIECE_BYTES = 16, 8, 1 << 18
 # Of an operand that stays in a cache while the other passes: the first, but with 64-byte vectors
 # the second, since what the first holds of so wide a panel does not pay for storing the sums.
 _PANEL_BYTES, _WIDE_PANEL_BYTES = 20 << 10, 88 << 10
+_STREAM_PANEL_BYTES = 200 << 10  # whose few rows leave the second cache to it
 
 
 def tile_products(kernel: Kernel) -> Kernel:
@@ -46,7 +47,7 @@ def _tiling(kernel: Kernel, product: Product, is_blocked: bool) -> Tiling:
     left_bytes = LINE * (depths[-1].left > 1)
     if kernel.keeps_weights and heights[-1].has_steps:  # a call may bring a single frame
         height = max(min(height, _FEW_ROWS), heights[-1].size)
-    tile = _best_tile(kernel.target, itemsize, height, width, depth, left_bytes)
+    tile = _best_tile(kernel, itemsize, height, width, depth, left_bytes)
     if product.is_total:
         is_tall = height >= _TILES_A_COPY * tile.rows
         has_pairs = product.rounds and kernel.target.has_bfloat16_products and is_tall
@@ -169,12 +170,14 @@ def _best_shape(height: int, all_vectors: int, registers: int, unit: int) -> tup
 
 
 def _best_tile(
-    target: Target, itemsize: int, height: int, width: int, depth: int, left_bytes: int
+    kernel: Kernel, itemsize: int, height: int, width: int, depth: int, left_bytes: int
 ) -> Tile:
+    target = kernel.target
     lanes = max(1, target.vector_bytes // itemsize)
     unit = LINE // (lanes * itemsize) if target.has_narrow_panels else 1
     rows, vectors = _best_shape(height, over(width, lanes), target.registers, unit)
-    panel_bytes = _WIDE_PANEL_BYTES if target.vector_bytes >= 64 else _PANEL_BYTES
+    wide_bytes = _STREAM_PANEL_BYTES if kernel.keeps_weights else _WIDE_PANEL_BYTES
+    panel_bytes = wide_bytes if target.vector_bytes >= 64 else _PANEL_BYTES
     deepest = max(1, panel_bytes // (vectors * target.vector_bytes + left_bytes))
     return Tile(
         rows, vectors * lanes, depth if height <= rows else over(depth, over(depth, deepest))
