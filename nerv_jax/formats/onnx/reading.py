@@ -83,7 +83,9 @@ def _checked_tensors(path: Path, model: "onnx.ModelProto") -> list["onnx.TensorP
         for node in body.node:
             _check_text(node.name, node.op_type, node.domain, *node.input, *node.output)
             attributes += node.attribute
-            pending += [(graph, depth + 1) for _, graph in subgraphs(node)]
+            for _, graph in subgraphs(node):
+                _check_text(*(own.name for own in (*graph.input, *graph.output)))
+                pending.append((graph, depth + 1))
     for own in attributes:
         _check_text(own.name)
         tensors += [own.t] if own.HasField("t") else own.tensors

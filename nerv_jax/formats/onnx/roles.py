@@ -109,7 +109,7 @@ def _passed_through(node: Node, body: Graph) -> dict[str, str]:
     found = {}
     for outer, inner, last in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False):
         maker = body.makers.get(last)
-        if inner == (maker.inputs[0] if maker and maker.operator == "Identity" else last):
+        if inner in (maker.inputs if maker and maker.operator == "Identity" else [last]):
             found[inner] = outer
     return found if node.operator == "Loop" else {}
 

@@ -1,5 +1,6 @@
 """What `load_model` guesses, what the options and commands take, and what is refused."""
 
+import contextlib
 import re
 import shlex
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import nerv_jax as nj
 from nerv_jax.errors import FormatError, MissingKeyError, UsageError
@@ -140,12 +143,35 @@ def test_a_branch_that_is_never_taken_may_hold_anything(tmp_path):
                 => (bool d, float[1, 1] t) { d = Identity(c) t = Neg(s) }>""",
             "more than 10,000 trips",
         ),
+        (
+            """y = Loop(most, , x) <body = b (int64 i, bool c, float[1, 1] s) => (bool c, float t) {
+                t = Loop(most, , s) <body = b (int64 j, bool d, float u) => (bool d, float v) {
+                    v = Neg(u) }> }>""",
+            "limit of 10,000,000 trips",
+        ),
+        (
+            "v0 = Expand(x, large) "
+            + " ".join(f"v{n + 1} = Neg(v{n})" for n in range(16))
+            + " y = ReduceMax(v16)",
+            "values pass the limit",
+        ),
     ],
 )
 def test_a_graph_that_cannot_run_says_why(tmp_path, nodes, words):
     text = f"bad (float[1, 1] x) => (float[1, 1] y) {{ {nodes} }}"
+    sizes = {"huge": [2**20, 2**20], "large": [2**13, 2**13], "many": 10**12, "most": 10**4}
     with pytest.raises(FormatError, match=words):
-        nj.onnx_model(written(tmp_path / "m.onnx", text, huge=[2**20, 2**20], many=10**12))
+        nj.onnx_model(written(tmp_path / "m.onnx", text, **sizes))
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(list(CASES)), st.integers(0, 2**30), st.integers(0, 255))
+def test_a_changed_byte_gives_a_model_or_a_refusal(tmp_path, name, place, byte):
+    data = bytearray(CASES[name].written(path := tmp_path / "m.onnx").read_bytes())
+    data[place % min(len(data), 1200)] = byte  # among the nodes, which come first
+    path.write_bytes(data)
+    with contextlib.suppress(nj.NervError):
+        assert nj.onnx_model(path, **CASES[name].options).network.wiring.inputs
 
 
 def test_functions_are_opened_up_to_a_limit(tmp_path):

@@ -114,7 +114,8 @@ def _scan(
 
     frames = arranged(inputs[kept:], scan_input_axes, scan_input_directions, True)
     (count,) = {len(x) for x in frames}
-    results = _repeated(trip, inputs[:kept], frames, count)
+    with body.replay.repeating(count):
+        results = _repeated(trip, inputs[:kept], frames, count)
     outputs = arranged(results[kept:], scan_output_axes, scan_output_directions, False)
     return *results[:kept], *outputs
 
@@ -127,10 +128,13 @@ def _loop(most: Any = None, goes_on: Any = None, /, *first: Any, body: Body) -> 
 
     count = _trips(most, goes_on, first, body)
     if count is not None:
-        return tuple(_repeated(trip, first, [np.arange(count)], count))
+        with body.replay.repeating(count):
+            return tuple(_repeated(trip, first, [np.arange(count)], count))
     if len(body.graph.outputs) > 1 + len(first):
         raise Unknown("the length of its outputs would depend on the data")
-    return tuple(_until_done(most, goes_on, first, body))
+    is_bounded = most is not None and is_known(most)
+    with body.replay.repeating(min(most.item(), MAX_TRIPS) if is_bounded else MAX_TRIPS):
+        return tuple(_until_done(most, goes_on, first, body))
 
 
 def _trips(most: Any, goes_on: Any, first: Sequence[Any], body: Body) -> int | None:

@@ -1,7 +1,8 @@
 """Runs a graph node by node. What follows from shapes and constants is worked out on the way."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ from nerv_jax.formats.onnx.replay.table import (
 )
 
 MAX_STEPS = 200_000  # nodes in one call, with those of each trip of a loop that is written out
-MAX_FOLDED_BYTES = 2**30
+MAX_FOLDED_BYTES = MAX_ALL_ELEMENTS = 2**30
+MAX_NESTED_TRIPS = 10**7
 _FAILURES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError)
 _LEAST_FILLED = 16
 
@@ -51,6 +53,8 @@ class Replay:
     used: set[str] = field(default_factory=set)
     steps: int = 0
     folded_bytes: int = 0
+    elements: int = 0
+    trips: int = 1
 
     def __call__(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         with (
@@ -71,7 +75,17 @@ class Replay:
         except KeyError as error:
             raise NodeError(f"nothing makes {error.args[0]!r:.100} before it is read") from None
 
-    def count(self, values: Iterable[Any]) -> None:
+    @contextmanager
+    def repeating(self, trips: int) -> Iterator[None]:
+        outer, self.trips = self.trips, self.trips * trips
+        try:
+            if self.trips > MAX_NESTED_TRIPS:
+                raise PastLimit(f"nested loops pass the limit of {MAX_NESTED_TRIPS:,} trips")
+            yield
+        finally:
+            self.trips = outer
+
+    def count(self, values: Sequence[Any]) -> None:
         self.steps += 1
         self.folded_bytes += sum(
             x.nbytes for x in values if isinstance(x, np.ndarray) and 0 not in x.strides
@@ -81,6 +95,9 @@ class Replay:
                 f"one call runs more than {MAX_STEPS:,} nodes, or works out more than 1 GiB of "
                 "constants, which are the limits"
             )
+        self.elements += sum(x.size for x in values if isinstance(x, jax.Array))
+        if self.elements > MAX_ALL_ELEMENTS:
+            raise PastLimit(f"one call's values pass the limit of {MAX_ALL_ELEMENTS:,} elements")
 
 
 @dataclass(frozen=True)
