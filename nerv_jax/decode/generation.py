@@ -168,7 +168,7 @@ def tasks(
         del flags[str(axes[-1])]
         longest = max(own := [len(given[index]) for index in chosen])
         steps = longest if longest < 2 else search_length(longest)  # a lone start needs no loop
-        fed = arrays[-1][:steps].astype(np.int32 if takes_ids(wiring, decoder.fed) else np.float32)
+        fed = arrays[-1][:steps].astype(np.int32 if takes_ids(wiring, decoder.fed) else float)
         forced = Prompts(fed, padding.sequence_flags(own, steps, slots)) if steps else None
         own_limits = padding.pad_slots(limits[chosen], slots).astype(np.int32)
         own_seeds = padding.pad_slots(seeds[chosen], slots)
@@ -239,7 +239,7 @@ def _paths(decoder: Stepwise, steps: int, samples: int | None, params: Params, t
 
     def step(past: Past, score: Array) -> tuple[Past, Array]:
         frame, _shown, past = decoder.step(params, memory, past, batch)
-        frame = loss.at_score(frame, score) if loss else frame
+        frame = (loss.at_score(frame, score) if loss else frame).astype(float)
         return decoder.after(params, memory, past, frame), frame
 
     def path(scores: Array) -> Array:

@@ -118,7 +118,7 @@ class STFT(_Windowed, TapLayer):
     def of_taps(self, params: Params, taps: Array) -> Outputs:
         start = -self._earlier % self.hop
         x = lax.collapse(taps, 2)[..., start : start + self.size]
-        z = jnp.fft.rfft(x * row(jnp.asarray(self._weights(), x.dtype), x))
+        z = _batch_first(jnp.fft.rfft, x * row(jnp.asarray(self._weights(), x.dtype), x), self.size)
         power = z.real * z.real + z.imag * z.imag
         is_silent = power == 0  # where the root has no derivative
         results = {
@@ -165,7 +165,7 @@ class ISTFT(_Windowed, SequenceLayer):
             total = frame + jnp.pad(tail, [(0, 0), (0, self.hop)])
             return total[:, self.hop :], total[:, : self.hop]
 
-        x = jnp.fft.irfft(lax.complex(*jnp.split(inputs[0], 2, axis=-1)), self.size)
+        x = _batch_first(jnp.fft.irfft, lax.complex(*jnp.split(inputs[0], 2, axis=-1)), self.size)
         dual = self._weights() / np.resize(self._overlap(), self.size)
         x *= row(jnp.asarray(dual, x.dtype), x)
         if self.size == self.hop:
@@ -177,6 +177,11 @@ class ISTFT(_Windowed, SequenceLayer):
     def _overlap(self) -> np.ndarray:
         """For each place in a frame, the sum of the squared weights of the windows over it."""
         return np.pad(self._weights() ** 2, (0, -self.size % self.hop)).reshape(-1, self.hop).sum(0)
+
+
+def _batch_first(transform: Callable[[Array, int], Array], x: Array, size: int) -> Array:
+    """XLA's FFT on a CPU fails if any but its first axis is divided among devices."""
+    return transform(x.swapaxes(0, 1), size).swapaxes(0, 1)
 
 
 @register("MelBank")

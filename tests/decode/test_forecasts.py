@@ -1,5 +1,6 @@
 """`generate` on frames: inputs that are known for the future, medians and sampled paths."""
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -100,6 +101,13 @@ def test_each_step_of_a_path_is_drawn_given_the_steps_before(model):
     assert ((least <= counts) & (counts <= most)).all()
     assert_close(draw(batch_size=1), [paths, others])
     assert not np.allclose(draw(seed=1)[0], paths)
+
+
+@pytest.mark.slow
+def test_64_bit_mode_gives_the_same_path():
+    expected = nj.generate(QUANTILES, KNOWN, prompts=PAST, max_length=3)
+    with jax.enable_x64():
+        assert_close(nj.generate(QUANTILES, KNOWN, prompts=PAST, max_length=3), expected)
 
 
 HOLED = [np.where(np.arange(7)[:, None] == 5, np.nan, KNOWN[0])]

@@ -190,6 +190,19 @@ def test_a_stream_is_native_and_waits_only_for_what_is_centred():
     assert_close([np.concatenate([*pieces, stream.flush()])], outputs_of(network, x, model.params))
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs several devices")
+def test_several_devices_train_through_spectra():
+    network = chain(L.Affine(4, 4), L.STFT(8, 4), L.GRU(10, 10), L.ISTFT(8, 4), L.SquaredError())
+    data = nj.batch_sequences(normal(0, 8, 9, 4), normal(1, 8, 9, 4))
+
+    def trained(**options):
+        trainer = nj.Trainer(network, nj.optim.sgd(0.1), progress=False, **options)
+        return trainer.epoch(trainer.init(jax.random.key(0)), data)[0].params
+
+    assert_close(trained(data_parallel=True), trained())
+
+
 def test_a_centred_layer_refuses_a_cut_sequence():
     with pytest.raises(DataError, match="reads the future"):
         flags = np.full((4, 1), nj.SEQ_NORM)
