@@ -12,7 +12,7 @@ import platform
 import re
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from jax.experimental import serialize_executable
 from jax.extend import core
 from llvmlite import binding as llvm
 
+from nerv_jax.compiler import background
 from nerv_jax.files import cache
 
 # Such a call holds an address in this process.
@@ -81,12 +82,9 @@ def _is_for_jax_alone(leaves: list[Any]) -> bool:
 
 
 def _started(traced: Any, place: tuple[Any, ...]) -> Future[Any]:
-    lowered = traced.lower()  # which also loads the kernels that it calls
-    worker = ThreadPoolExecutor(1, "nerv-jax-compiler")
-    try:
-        return worker.submit(_compiled, lowered, _key(traced, lowered, place))
-    finally:
-        worker.shutdown(wait=False)
+    with background.postponing():  # LLVM makes one kernel while the next is planned
+        lowered = traced.lower()
+    return background.started(_compiled, lowered, _key(traced, lowered, place))
 
 
 def _key(traced: Any, lowered: Any, place: tuple[Any, ...]) -> str | None:

@@ -57,7 +57,7 @@ class Plan:
         sizes = tuple(
             math.prod(a.shape) * a.dtype.itemsize if a.home == Home.OUTPUT else 0 for a in results
         )
-        name = xla.registered(machine.loaded(kernel), kernel.target, len(self.sources), sizes)
+        name = xla.registered(machine.Source.of(kernel), len(self.sources), sizes)
         kinds = [
             jax.ShapeDtypeStruct((n,), np.uint8)
             for n in (kernel.scratch_bytes, kernel.packed_bytes)

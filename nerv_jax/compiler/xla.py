@@ -1,14 +1,15 @@
 """Lets XLA call a kernel, through its foreign function interface, and lend it its threads."""
 
 import ctypes
-import functools
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 import jax
 
+from nerv_jax.compiler import background
 from nerv_jax.native import machine
+from nerv_jax.native.emit import system
 from nerv_jax.native.emit.code import POINTER, Code, Module, Value
-from nerv_jax.native.target import Target
 from nerv_jax.native.terms import INT32, INT64
 
 # Byte offsets in the structures of XLA's c_api.h, which only grow at their ends.
@@ -28,10 +29,10 @@ OFFSETS = {
 }
 API_VERSION, METADATA_EXTENSION = (0, 3), 1
 _HANDLER = "nerv_loop"
+_registrations: dict[str, Future[None]] = {}
 
 
-@functools.cache
-def registered(entry: machine.Entry, target: Target, arguments: int, frames: Sequence[int]) -> str:
+def registered(kernel: machine.Source, arguments: int, frames: Sequence[int]) -> str:
     """The name by which XLA calls the kernel. It is a digest, so caches of programs stay true.
 
     Its operands are the steps and the flags as int32, how many of the steps to take, and then the
@@ -39,6 +40,21 @@ def registered(entry: machine.Entry, target: Target, arguments: int, frames: Seq
     the packed weights, and then the kernel's results. `frames` has the bytes that each result gets
     from one step, which are zeros for a step that is not taken.
     """
+    handler = _handler(kernel, arguments, frames)
+    if (name := handler.name) not in _registrations:
+        _registrations[name] = background.started(_register, kernel, handler)
+    background.needed(_registrations[name])
+    return name
+
+
+def _register(kernel: machine.Source, handler: machine.Source) -> None:
+    machine.load(*kernel)
+    name, address = machine.load(*handler)
+    function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function), platform="cpu")
+
+
+def _handler(kernel: machine.Source, arguments: int, frames: Sequence[int]) -> machine.Source:
     code = Code(Module(), _HANDLER, [POINTER], (POINTER, 1), is_exported=True)
     (frame,) = code.parameters
     _answer_version_query(code, frame)
@@ -52,15 +68,14 @@ def registered(entry: machine.Entry, target: Target, arguments: int, frames: Seq
     steps, flags = (code.cast(code.load(code.at(course, 4 * n), INT32), INT64) for n in range(2))
     taken = code.cast(code.load(count, INT32), INT64)
     words = [taken, flags, _starter(code.module).address, frame, scratch, packed, *given, *made]
-    code.call(entry.name, None, _structure(code, words))
-    for result, size in zip(made, frames, strict=True):
-        if size:
-            code.clear(code.at(result, taken * size), (steps - taken) * size)
+    outputs = [(result, size) for result, size in zip(made, frames, strict=True) if size]
+    with code.when(taken < steps):  # the kernel asks only for what it writes itself
+        system.ask_for_huge_pages(code, kernel.target, [(at, steps * size) for at, size in outputs])
+    code.call(kernel.name, None, _structure(code, words))
+    for result, size in outputs:
+        code.clear(code.at(result, taken * size), (steps - taken) * size)
     code.leave(code.constant(0, POINTER))
-    handler = machine.load(str(code.module), _HANDLER, target)
-    function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler.address)
-    jax.ffi.register_ffi_target(handler.name, jax.ffi.pycapsule(function), platform="cpu")
-    return handler.name
+    return machine.Source(str(code.module), _HANDLER, kernel.target)
 
 
 def _starter(module: Module) -> Code:

@@ -13,7 +13,7 @@ from nerv_jax.native.kernel import Kernel
 from nerv_jax.native.target import Target
 
 _VERSIONS = llvmlite.__version__, llvm.llvm_version_info
-_lock = threading.RLock()
+_linking = threading.Lock()  # llvmlite has its own lock round each single call
 _addresses: dict[str, int] = {}
 
 
@@ -24,31 +24,58 @@ class Entry(NamedTuple):
     address: int
 
 
+class Source(NamedTuple):
+    """The function `symbol` of a module's `text`."""
+
+    text: str
+    symbol: str
+    target: Target
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> "Source":
+        return cls(module_of(kernel), ENTRY, kernel.target)
+
+    @property
+    def key(self) -> str:
+        target = self.target
+        machine = target.triple, target.processor, target.features
+        return cache.key_of(self.text, self.symbol, machine, _VERSIONS)
+
+    @property
+    def name(self) -> str:
+        """That of its `Entry`."""
+        return f"{self.symbol}_{self.key[:32]}"
+
+
 def loaded(kernel: Kernel) -> Entry:
-    return load(module_of(kernel), ENTRY, kernel.target)
+    return load(*Source.of(kernel))
 
 
 def load(text: str, symbol: str, target: Target) -> Entry:
     """The function `symbol` of a module. Only its machine code stays, in memory and on disk."""
-    key = cache.key_of(text, symbol, target.triple, target.processor, target.features, _VERSIONS)
-    name = f"{symbol}_{key[:32]}"
-    with _lock:
-        if name not in _addresses:
-            if (code := cache.read(key)) is None:
-                named = text.replace(f'@"{symbol}"', f'@"{name}"')
-                cache.write(key, code := object_code(named, target, for_process=True))
+    source = Source(text, symbol, target)
+    if (name := source.name) not in _addresses:
+        if (code := cache.read(key := source.key)) is None:
+            named = text.replace(f'@"{symbol}"', f'@"{name}"')
+            cache.write(key, code := object_code(named, target, for_process=True))
+        _link(name, code, target)
+    return Entry(name, _addresses[name])
+
+
+def _link(name: str, code: bytes, target: Target) -> None:
+    with _linking:
+        if name not in _addresses:  # or another thread was faster
             engine = _engine(target.triple)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _addresses[name] = engine.get_function_address(name)
-    return Entry(name, _addresses[name])
 
 
 def object_code(text: str, target: Target, for_process: bool = False) -> bytes:
     """An object file, for a linker unless it is `for_process`."""
     machine = _machine(target.triple, target.processor, target.features, for_process)
     # A context keeps every constant that it has seen, so each module has its own.
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         _optimise(module, machine)

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,18 +13,21 @@ from jax import lax
 
 from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.errors import DivergedError
+from nerv_jax.native.target import LINE
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.objective import LOSS, CheckedBatch, Sums
 from nerv_jax.train.widening import Widening
 
 Step = Callable[[Any, Any, CheckedBatch], tuple[Any, Sums]]
 Form = tuple[Any, ...]
-_Loop = tuple[Any, Any, Sums]  # what moves, the place in the stack, and each batch's sums
+Table = Any  # `[batches, names, 2]`: each batch's `Sums`
+_Loop = tuple[Any, Any, Table]  # what moves, the place in the stack, and the results
 
 # On a CPU each call maps its working memory afresh, which can cost a tenth of one large step.
 _LEAST_BATCHES = 2
 _MOST_BATCHES = 64
-_MOST_BYTES = 1 << 22
+_MOST_BYTES = 1 << 25
+_MOST_SENT_BYTES = 1 << 22  # of a stack that is copied whole, however few its batches
 # A device queues only so many launches, and they must last while the next stack is prepared.
 _MOST_QUEUED = 16
 # Calls of about these lengths hide the host's work, and keep Ctrl-C or a progress bar prompt.
@@ -38,7 +41,7 @@ class Many(NamedTuple):
     `begin(moving, fixed, stack)` starts to compile it.
     """
 
-    run: Callable[[Any, Any, CheckedBatch, int], tuple[Any, Sums]]
+    run: Callable[[Any, Any, CheckedBatch, int], tuple[Any, Table]]
     begin: Callable[[Any, Any, CheckedBatch], object]
 
 
@@ -47,17 +50,21 @@ def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Many:
     names = list(names)
 
     def first(stack: CheckedBatch) -> tuple[Any, Any]:
-        size = len(stack.chunk.present)
-        return np.int32(0), {name: (np.zeros(size), np.zeros(size)) for name in names}
+        # One table and an unsigned place make the fewest kernels to compile.
+        shape = len(stack.chunk.present), len(names), 2
+        return np.uint32(0), np.zeros(shape, jnp.result_type(float))
 
     def one(loop: _Loop, fixed: Any, stack: CheckedBatch) -> _Loop:
         moving, index, sums = loop
         moving, new = step(moving, fixed, jax.tree.map(lambda x: x[index], stack))
-        return moving, index + 1, jax.tree.map(lambda all, x: all.at[index].set(x), sums, new)
+        row = jnp.array([new[name] for name in names], sums.dtype)
+        return moving, index + 1, lax.dynamic_update_index_in_dim(sums, row, index, 0)
 
-    def in_one_call(moving: Any, fixed: Any, stack: CheckedBatch, count: Any) -> tuple[Any, Sums]:
+    def in_one_call(moving: Any, fixed: Any, stack: CheckedBatch, count: Any) -> tuple[Any, Table]:
         loop = (moving, *first(stack))
-        moving, _, sums = lax.fori_loop(0, count, lambda _, loop: one(loop, fixed, stack), loop)
+        moving, _, sums = lax.while_loop(
+            lambda loop: loop[1] < count, lambda loop: one(loop, fixed, stack), loop
+        )
         return moving, sums
 
     compiled = functools.partial(CachedJit, donate_argnums=0, out_shardings=devices.everywhere)
@@ -69,7 +76,7 @@ def compile_many(step: Step, names: Iterable[str], devices: Devices) -> Many:
     def placed(moving: Any, fixed: Any, stack: CheckedBatch) -> tuple[_Loop, Any, CheckedBatch]:
         return (moving, *devices.private_copy(first(stack))), fixed, devices.sent(stack)
 
-    def in_a_queue(moving: Any, fixed: Any, stack: CheckedBatch, count: int) -> tuple[Any, Sums]:
+    def in_a_queue(moving: Any, fixed: Any, stack: CheckedBatch, count: int) -> tuple[Any, Table]:
         loop, fixed, stack = placed(moving, fixed, stack)
         launch = each.prepared(loop, fixed, stack)
         for _ in range(count):
@@ -87,9 +94,11 @@ def _loops_on_device() -> bool:
 class Stacker:
     """Groups consecutive batches of one shape into stacks, sized by that shape only."""
 
-    def __init__(self, adapts: bool) -> None:
-        self._adapts = adapts  # processes must agree on the groups, so they cannot go by clocks
-        self._limit = _LEAST_BATCHES if adapts else _MOST_BATCHES
+    def __init__(self, devices: Devices) -> None:
+        # Processes must agree on the groups, so they cannot go by clocks.
+        self._adapts = not devices.spans_processes
+        self._limit = _LEAST_BATCHES if self._adapts else _MOST_BATCHES
+        self._bytes = _MOST_BYTES if _loops_on_device() and devices.count == 1 else _MOST_SENT_BYTES
         self._most = _MOST_BATCHES if _loops_on_device() else _MOST_QUEUED
 
     def __call__(
@@ -107,7 +116,7 @@ class Stacker:
             # A source may reuse its buffers for the next batch.
             group.append(jax.tree.map(np.array, batch))
             like = shaped
-            if len(group) >= min(self._limit, _capacity(like)):
+            if len(group) >= min(self._limit, self._capacity(like)):
                 yield from self._timed(group, like, seconds)
                 group = []
         if group:
@@ -117,7 +126,7 @@ class Stacker:
         self, group: list[CheckedBatch], like: CheckedBatch, wanted: float
     ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
         started = time.perf_counter()
-        yield stacked(like, group), group
+        yield self.stacked(like, group), group
         if self._adapts:
             seconds = time.perf_counter() - started
             if seconds < wanted / 2:
@@ -125,28 +134,35 @@ class Stacker:
             elif seconds > 2 * wanted:
                 self._limit = max(self._limit // 2, _LEAST_BATCHES)
 
+    def stacked(self, like: CheckedBatch, group: Iterable[CheckedBatch]) -> CheckedBatch:
+        """The batches, padded to the shapes of `like`, at the start of a stack for those."""
+        size = self._capacity(like)
 
-def stacked(like: CheckedBatch, group: Iterable[CheckedBatch]) -> CheckedBatch:
-    """The batches in a stack for those of the shapes of `like`, and zeros in the rest of it."""
-    size = _capacity(like)
+        def stack(shaped: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+            found = _unwritten((size, *shaped.shape), jnp.result_type(shaped))
+            for number, array in enumerate(arrays):
+                if array.shape != shaped.shape:
+                    found[number] = 0
+                found[number][tuple(map(slice, array.shape))] = array
+            return found
 
-    def stack(shaped: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
-        found = np.zeros((size, *shaped.shape), jnp.result_type(shaped))
-        for number, array in enumerate(arrays):
-            found[number][tuple(map(slice, array.shape))] = array
-        return found
+        return jax.tree.map(stack, like, *group)
 
-    return jax.tree.map(stack, like, *group)
+    def _capacity(self, batch: CheckedBatch) -> int:
+        size = 4 * sum(leaf.size for leaf in jax.tree.leaves(batch))
+        return max(1, min(_MOST_BATCHES, self._bytes // size))
+
+
+def _unwritten(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """XLA reads an aligned array in place, so the part that is not used costs nothing."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:size].view(dtype).reshape(shape)
 
 
 def form_of(batch: CheckedBatch) -> Form:
     """What two batches share if one program takes both."""
     return batch.layout, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))
-
-
-def _capacity(batch: CheckedBatch) -> int:
-    size = 4 * sum(leaf.size for leaf in jax.tree.leaves(batch))
-    return max(1, min(_MOST_BATCHES, _MOST_BYTES // size))
 
 
 class Tally:
@@ -157,20 +173,21 @@ class Tally:
     ) -> None:
         self.batches = batches
         self._sums = {name: (total, count) for name, total, count in sums}
-        self._waiting: tuple[Sums, int] | None = None
+        self._waiting: tuple[Sequence[str], Table, int] | None = None
         self._diverging = diverging
 
-    def add(self, sums: Sums, count: int) -> None:
+    def add(self, names: Sequence[str], table: Table, count: int) -> None:
         """Take a call's results. They are read one call later, when the device is busy again."""
         self.settle()
-        self._waiting = sums, count
+        self._waiting = names, table, count
 
     def settle(self) -> None:
         """Wait for the results that are still on the device."""
         if self._waiting is None:
             return
-        (sums, count), self._waiting = self._waiting, None
-        for name, (totals, counts) in jax.device_get(sums).items():
+        (names, table, count), self._waiting = self._waiting, None
+        columns = zip(names, np.asarray(table).transpose(1, 2, 0), strict=True)
+        for name, (totals, counts) in sorted(columns, key=lambda column: column[0]):
             for index in range(count):
                 if name == LOSS and self._diverging and not math.isfinite(totals[index]):
                     raise diverged(

@@ -19,7 +19,7 @@ from nerv_jax.graph.run import Carry
 from nerv_jax.params.repo import ParamRepo
 from nerv_jax.progress import progress_bar
 from nerv_jax.train.devices import Devices
-from nerv_jax.train.dispatch import Form, Stacker, Step, Tally, compile_many, form_of, stacked
+from nerv_jax.train.dispatch import Form, Stacker, Step, Tally, compile_many, form_of
 from nerv_jax.train.objective import LOSS, CheckedBatch, Objective
 from nerv_jax.train.state import Position
 from nerv_jax.train.update import StepState
@@ -43,7 +43,7 @@ class Pass:
     ) -> None:
         self._objective, self._devices, self._joins_lengths = objective, devices, joins_lengths
         self._many = compile_many(step, objective.names, devices)
-        self._stacker = Stacker(adapts=not devices.spans_processes)
+        self._stacker = Stacker(devices)
         self._progress = progress and jax.process_index() == 0
         self._known: set[Form] = set()  # of stacks that have run
 
@@ -91,7 +91,7 @@ class Pass:
                             meanwhile()
                     moving, sums = self._many.run(*arguments, len(group))
                 self._known.add(form_of(stack))
-                tally.add(sums, len(group))
+                tally.add(self._objective.names, sums, len(group))
                 done += len(group)
                 if after_call:
                     after_call(moving, group[-1], done)
@@ -115,7 +115,7 @@ class Pass:
 
     def _begin_each(self, moving: StepState, fixed: Any, batches: list[CheckedBatch]) -> None:
         for batch in batches:
-            self._many.begin(*self._arguments(moving, fixed, stacked(batch, [])))
+            self._many.begin(*self._arguments(moving, fixed, self._stacker.stacked(batch, [])))
 
     def _arguments(
         self, moving: StepState, fixed: Any, stack: CheckedBatch

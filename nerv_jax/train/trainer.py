@@ -42,6 +42,7 @@ from nerv_jax.params.repo import ParamRepo
 from nerv_jax.train.description import describe
 from nerv_jax.train.devices import Devices
 from nerv_jax.train.dispatch import Step, Tally, diverged
+from nerv_jax.train.filling import filled_or_compiled
 from nerv_jax.train.fit import Stopping, Training, Watcher, fit
 from nerv_jax.train.infinities import check_not_diverged, infinite_ids
 from nerv_jax.train.measures import Measure
@@ -138,7 +139,6 @@ class Trainer:
             (tuning or Tuning()).for_training(),
         )
         self._stops_early = self._update.tuning.stops_loops_early and self._devices.count == 1
-        self._first_opt_state = CachedJit(self._update.first_opt_state)
         self._use(TunedUpdate(self._update, self._devices.count, {}))
         self._evaluation = self._pass(self._evaluate_batch, self._stops_early)
 
@@ -162,9 +162,8 @@ class Trainer:
         drawn = tuple(id for id in whole if id not in (params or {}))
         if params and drawn and self._progress:
             print(f"Drawn afresh, as they were not given: {listing(drawn)}", file=sys.stderr)
-        return TrainState(
-            masters, self._first_opt_state(masters), dropout_key, _zero(), drawn=drawn
-        )
+        opt_state = filled_or_compiled(self._update.first_opt_state, masters)
+        return TrainState(masters, opt_state, dropout_key, _zero(), drawn=drawn)
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         """One update; gives the new state and the batch's mean loss, without waiting for either.

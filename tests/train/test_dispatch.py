@@ -24,7 +24,7 @@ def test_launches_need_one_program_and_no_loop_over_batches(data_parallel, monke
 
     looped = epoch(made())
     monkeypatch.setattr(dispatch, "_loops_on_device", lambda: False)
-    monkeypatch.setattr(dispatch.lax, "fori_loop", None)
+    monkeypatch.setattr(dispatch.lax, "while_loop", None)
     trainer = made()
     with jax.log_compiles():
         first, again = epoch(trainer), epoch(trainer)  # by now in larger groups
