@@ -12,7 +12,7 @@ import pytest
 import nerv_jax as nj
 from nerv_jax.errors import FormatError, NervError, TargetExistsError
 from nerv_jax.files import atomic, replacing
-from nerv_jax.formats.orbax import own, store
+from nerv_jax.formats.orbax import flat, own
 from tests.support import contents
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs modes and links")
@@ -126,10 +126,10 @@ def test_a_reader_that_a_writer_overtakes_reads_the_new_one(tmp_path, monkeypatc
     def overtaken(*arguments):
         monkeypatch.undo()
         nj.save_params(tmp_path / "x", NEW, overwrite=True)
-        return store.restore(*arguments)
+        return flat.restore(*arguments)
 
     nj.save_params(tmp_path / "x", OLD)
-    monkeypatch.setattr(store, "restore", overtaken)
+    monkeypatch.setattr(flat, "restore", overtaken)
     assert nj.load_params(tmp_path / "x") == NEW
 
 

@@ -56,7 +56,7 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def open_arrays(folder: Path, index: Mapping[str, Any]) -> Arrays:
-    """The parameters of one of our checkpoints. Orbax is imported when the first is read."""
+    """The parameters of one of our checkpoints."""
     with reading(folder, KeyError, TypeError, AttributeError, place=INDEX):
         records = index["arrays"]
         entries = {
@@ -77,10 +77,10 @@ def open_arrays(folder: Path, index: Mapping[str, Any]) -> Arrays:
         return value
 
     def read(ids: Sequence[str]) -> list[np.ndarray]:
-        from nerv_jax.formats.orbax import store
+        from nerv_jax.formats.orbax import flat
 
         full = [id for id in ids if id in stored]
-        values = store.restore(folder, [(stored[id][0],) for id in full])
+        values = flat.restore(folder, [stored[id][0] for id in full])
         found = dict(zip(full, map(checked, full, values), strict=True))
         return [
             found[id] if id in found else np.empty(entries[id].shape, entries[id].dtype)

@@ -97,7 +97,11 @@ def save(folder: Path, arrays: Arrays, custom_metadata: dict[str, Any]) -> None:
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
     )
     handler = ocp.PyTreeCheckpointHandler(
-        use_compression=False, multiprocessing_options=options, type_handler_registry=handlers
+        use_compression=False,
+        use_ocdbt=True,
+        use_zarr3=False,  # as `flat` reads it
+        multiprocessing_options=options,
+        type_handler_registry=handlers,
     )
     tree = {key: _Pending(key) for key in arrays.entries}
     try:
@@ -120,22 +124,19 @@ def leaves(tree: Any) -> dict[KeyPath, Any]:
     return {_key_path(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
 
 
-def restore(folder: Path, paths: Sequence[KeyPath], tree: Any = None) -> list[np.ndarray]:
+def restore(folder: Path, paths: Sequence[KeyPath], tree: Any) -> list[np.ndarray]:
     """The leaves at `paths` as NumPy arrays, whatever devices they were saved from.
 
-    `tree` is the result of `structure`, which a flat dict does without.
+    `tree` is the result of `structure`.
     """
     if not paths:
         return []
-    if tree is None:
-        item: Any = {key: 0 for (key,) in paths}
-    else:
-        wanted = set(paths)
-        item = jax.tree.map_with_path(
-            lambda path, _: 0 if _key_path(path) in wanted else ocp.PLACEHOLDER, tree
-        )
+    wanted = set(paths)
+    item = jax.tree.map_with_path(
+        lambda path, _: 0 if _key_path(path) in wanted else ocp.PLACEHOLDER, tree
+    )
     on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
-    args = ocp.args.PyTreeRestore(item=item, restore_args=on_host, partial_restore=tree is None)
+    args = ocp.args.PyTreeRestore(item=item, restore_args=on_host)
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, _PatientHandler()),
         (jax.Array, ocp.type_handlers.ArrayHandler()),
