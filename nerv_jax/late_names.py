@@ -4,7 +4,9 @@ A target is `module` or `module:attribute`, below `nerv_jax`. To remove a toolki
 and its lines here, in `__init__.pyi` and in the table of commands in `cli/app.py`.
 """
 
+import ast
 import pkgutil
+from pathlib import Path
 from typing import Any
 
 from nerv_jax.errors import UsageError
@@ -100,13 +102,20 @@ def load(target: str) -> Any:
     return pkgutil.resolve_name(f"nerv_jax.{module}:{attribute}")
 
 
+def in_stub() -> dict[str, str]:
+    """The module of each name that `__init__.pyi` imports; none for a name that is a module."""
+    stub = ast.parse(Path(__file__).with_name("__init__.pyi").read_bytes())
+    lines = (line for line in stub.body if isinstance(line, ast.ImportFrom))
+    return dict(sorted((alias.name, line.module or "") for line in lines for alias in line.names))
+
+
 def offering(package: str, names: list[str], late: dict[str, str]) -> tuple[Any, Any]:
     """`__getattr__` and `__dir__` for a package whose public `names` gain the `late` ones."""
 
     def attribute(name: str) -> Any:
         if name not in late:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return load(f"{late[name]}:{name}")
+        return load(f"{late[name]}:{name}" if late[name] else name)
 
     names += late
     return attribute, names.copy

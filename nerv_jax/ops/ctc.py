@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from nerv_jax.compiler.tuning import Tuning
@@ -30,6 +29,8 @@ def ctc_loss(
     counts = is_label.sum(axis=0)
     logits = jnp.maximum(logits, _NEVER)
     if tuning.reference:
+        import optax  # which serving a model would otherwise wait for
+
         unused = jnp.arange(labels.shape[1])[None] >= counts[:, None]
         with jax.default_matmul_precision("highest"):
             loss = optax.ctc_loss(
