@@ -21,6 +21,7 @@ from jax.interpreters import partial_eval as pe
 from nerv_jax.compiler import choice, fallback, portable, report
 from nerv_jax.compiler.derivatives import Derivative, differentiated, transposed
 from nerv_jax.compiler.opening import values_only
+from nerv_jax.compiler.placement import steps_taken
 from nerv_jax.compiler.step import Builder, Step, Value, cut
 from nerv_jax.compiler.tuning import Tuning
 
@@ -33,7 +34,7 @@ class Loop:
     """`step`, taken `steps` times. It has a `name` only while a report is being collected.
 
     Attributes:
-        taken: how many of the first frames matter, at least 1. The others change no state and no
+        matters: `[steps, ...]`, if given. After its last true place, frames change no state and no
             sum, and their outputs are not used. A back end may give zeros for those, so the loops
             of a derivative, which read what was kept, must leave the same steps out.
     """
@@ -44,7 +45,7 @@ class Loop:
     tuning: Tuning
     name: str | None = None
     direction: str = "forward"
-    taken: Any = None
+    matters: Any = None
 
     def __call__(self, *arrays: Any) -> list[Any]:
         if self.step.has_effects:
@@ -52,15 +53,15 @@ class Loop:
                 raise choice.cannot_be_native("it has an effect, such as a print or a callback")
             return self.as_written(*arrays)
         step, used, _ = self.step.pruned([True] * len(self.step.results))
-        operands = [*itertools.compress(arrays, used), *[self.taken] * (self.taken is not None)]
+        operands = [*itertools.compress(arrays, used), *[self.matters] * (self.matters is not None)]
         return list(
-            PRIMITIVE.bind(*operands, loop=dataclasses.replace(self, step=step, taken=None))
+            PRIMITIVE.bind(*operands, loop=dataclasses.replace(self, step=step, matters=None))
         )
 
     def bound(self, operands: Sequence[Any]) -> tuple["Loop", Sequence[Any]]:
-        """This loop with the `taken` that ends the primitive's operands, and the step's own."""
-        count = len(self.step.arguments)
-        return dataclasses.replace(self, taken=next(iter(operands[count:]), None)), operands[:count]
+        """This loop with the `matters` that ends the primitive's operands, and the step's own."""
+        arrays, rest = cut(operands, len(self.step.arguments))
+        return dataclasses.replace(self, matters=rest[0] if rest else None), arrays
 
     def over(self, step: Step) -> "Loop":
         return dataclasses.replace(self, step=step)
@@ -74,8 +75,8 @@ class Loop:
 
     @property
     def limit(self) -> Any:
-        """`taken` where it must hold. XLA's forward loop is faster without the test."""
-        return None if self.direction == "forward" else self.taken
+        """The steps to take, where that must hold. XLA's forward loop is faster without it."""
+        return None if self.direction == "forward" else steps_taken(self.matters)
 
 
 @PRIMITIVE.def_impl
@@ -103,7 +104,7 @@ def _lower(on_cpu: bool, context: Any, *operands: Any, loop: Loop) -> Any:
         limit = own.limit if may_be_native else None  # or no loop has left any step out
         found = choice.native_plan(step, steps, tuning) if may_be_native else ""
         if not isinstance(found, str):
-            return found.run(arrays, loop.reverse, own.taken)
+            return found.run(arrays, loop.reverse, own.matters)
         if runs_here and loop.direction != "backward" and not tuning.shapes_portable_loop:
             # On a CPU, XLA's forward loop loses more by stacked operands than large products gain.
             return portable.as_written(steps, loop.reverse, 1, values_only(step), arrays, limit)
@@ -187,7 +188,7 @@ def _transpose(errors: Sequence[Any], *operands: Any, loop: Loop) -> list[Any]:
         back = [next(found) if mark else None for mark in unknown]
     wanted = (error if mark else None for error, mark in zip(back, unknown, strict=True))
     return [next(wanted) if is_used else None for is_used in used] + [None] * (
-        loop.taken is not None
+        loop.matters is not None
     )
 
 
@@ -209,8 +210,8 @@ def _errors(loop: Loop, linear: list[bool], arrays: list[Any], errors: list[Any]
 
 def _vmap(data: Any, arrays: Sequence[Any], axes: Sequence[int | None], *, loop: Loop) -> Any:
     (loop, arrays), step = loop.bound(arrays), loop.step
-    if any(axis is not None for axis in axes[len(arrays) :]):
-        loop = dataclasses.replace(loop, taken=loop.taken.max(initial=1))
+    if loop.matters is not None and (axis := axes[-1]) is not None:
+        loop = dataclasses.replace(loop, matters=loop.matters.any(axis))
     axes = axes[: len(arrays)]
     mapped = step.reached(v for v, a in zip(step.arguments, axes, strict=True) if a is not None)
     inner = [0 if value in mapped else None for value in step.arguments]
@@ -243,7 +244,7 @@ def _prune(wanted: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         return [False] * len(equation.invars), None
     loop = equation.params["loop"]
     step, used, live = loop.step.pruned(wanted)
-    used += [True] * (len(equation.invars) - len(used))  # `taken`
+    used += [True] * (len(equation.invars) - len(used))  # `matters`
     if all(used) and all(live):
         return used, equation
     return used, equation.replace(

@@ -121,6 +121,14 @@ class Placement:
         return [*final, *map(stacked.get, step.outputs), *map(totals.get, step.sums)]
 
 
+def steps_taken(matters: Any) -> Any:
+    """Up to the last true place of `matters[steps, ...]`, and at least one. None for None."""
+    if matters is None:
+        return None
+    numbers = lax.broadcasted_iota(jnp.int32, matters.shape, 0) + 1
+    return jnp.max(jnp.where(matters, numbers, 1), initial=1)
+
+
 def is_heavy(operation: Operation) -> bool:
     """Whether the operation is better done for all steps at once than in the loop."""
     return operation.name == "dot_general" or not is_cheap(operation)

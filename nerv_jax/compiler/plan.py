@@ -12,7 +12,7 @@ import numpy as np
 
 from nerv_jax.compiler import portable, xla
 from nerv_jax.compiler.opening import flattened
-from nerv_jax.compiler.placement import Placement, place
+from nerv_jax.compiler.placement import Placement, place, steps_taken
 from nerv_jax.compiler.rules.table import Refusal, refusal
 from nerv_jax.compiler.separation import Separation, apart_from_rows, keys_ahead, totals_behind
 from nerv_jax.compiler.spelling import can_spell, spelt_out
@@ -40,9 +40,10 @@ class Plan:
     sources: list[Part]
     kernel: Kernel
 
-    def run(self, arrays: Sequence[Any], reverse: bool, taken: Any = None) -> list[Any]:
-        """The results of the whole loop, or of its first `taken` frames with zeros after them."""
-        return self.placement.run(functools.partial(self._call, reverse, taken), arrays, taken)
+    def run(self, arrays: Sequence[Any], reverse: bool, matters: Any = None) -> list[Any]:
+        """The results of the whole loop, or of the steps that `matters` needs and then zeros."""
+        call = functools.partial(self._call, reverse, matters)
+        return self.placement.run(call, arrays, steps_taken(matters))
 
     def summary(self) -> str:
         return self.kernel.summary()
@@ -52,7 +53,7 @@ class Plan:
         known = paired(self.placement.loop.arguments, arrays)
         return [part.of(known.get(part.value, part.value.literal)) for part in self.sources]
 
-    def _call(self, reverse: bool, taken: Any, step: Step, arrays: Sequence[Any]) -> list[Any]:
+    def _call(self, reverse: bool, matters: Any, step: Step, arrays: Sequence[Any]) -> list[Any]:
         kernel, steps, results = self.kernel, self.placement.steps, self.kernel.program.results
         sizes = tuple(
             math.prod(a.shape) * a.dtype.itemsize if a.home == Home.OUTPUT else 0 for a in results
@@ -63,9 +64,10 @@ class Plan:
             for n in (kernel.scratch_bytes, kernel.packed_bytes)
         ]
         kinds += [jax.ShapeDtypeStruct(kernel.shape_of(a, steps), a.dtype) for a in results]
-        course = np.array([steps, calls.PACK | calls.REVERSE * reverse], np.int32)
-        count = np.int32(steps) if taken is None else taken
-        _, _, *found = jax.ffi.ffi_call(name, kinds)(course, count, *self.arguments(arrays))
+        marks = np.ones(steps, bool) if matters is None or not matters.size else matters
+        flags = calls.PACK | calls.REVERSE * reverse
+        course = np.array([steps, flags, marks.size // steps], np.int32)
+        _, _, *found = jax.ffi.ffi_call(name, kinds)(course, marks, *self.arguments(arrays))
         summed = [
             functools.reduce(jnp.add, x) if kernel.is_for_each_team(array) else x
             for array, x in zip(results, found, strict=True)
@@ -82,13 +84,14 @@ class TwoLoops:
     first: "Plan | TwoLoops | None"
     rest: "Plan | TwoLoops"
 
-    def run(self, arrays: Sequence[Any], reverse: bool, taken: Any = None) -> list[Any]:
+    def run(self, arrays: Sequence[Any], reverse: bool, matters: Any = None) -> list[Any]:
         def first(given: Sequence[Any]) -> list[Any]:
             if self.first:
-                return self.first.run(given, reverse, taken)
+                return self.first.run(given, reverse, matters)
+            taken = steps_taken(matters)
             return portable.as_written(self.steps, reverse, 1, self.parts.first, given, taken)
 
-        rest = functools.partial(self.rest.run, reverse=reverse, taken=taken)
+        rest = functools.partial(self.rest.run, reverse=reverse, matters=matters)
         return self.parts.run(first, rest, arrays)
 
     def summary(self) -> str:

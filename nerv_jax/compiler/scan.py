@@ -65,11 +65,8 @@ def scan_some(
 ) -> tuple[Any, Any]:
     """`scan` for a step that changes no state, and whose outputs are not used, unless some place
     of `matters[time, batch]` is true. The steps after the last such one may then be left out."""
-    steps, taken = _length(xs, None), None
-    if steps > 1 and tuning.stops_loops_early:
-        numbers = lax.broadcasted_iota(jnp.int32, matters.shape, 0) + 1
-        taken = jnp.max(jnp.where(matters, numbers, 1), initial=1)
-    return _scan(f, init, xs, None, reverse, tuning, taken)
+    stops = tuning.stops_loops_early
+    return _scan(f, init, xs, None, reverse, tuning, matters if stops else None)
 
 
 def _scan(
@@ -79,7 +76,7 @@ def _scan(
     length: int | None,
     reverse: bool,
     tuning: Tuning,
-    taken: Any,
+    matters: Any,
 ) -> tuple[Any, Any]:
     steps = _length(xs, length)
     is_eager = jax.config.values["jax_disable_jit"]
@@ -95,7 +92,7 @@ def _scan(
     sizes = len(closed.consts), len(jax.tree.leaves(init)), steps
     run = _Call(closed.jaxpr, *sizes, bool(reverse), tuning, report.current_name())
     # `jit` saves tracing and compiling again, but would hide the step from a report.
-    results = _compiled(run, taken, *arrays) if run.name is None else run(taken, *arrays)
+    results = _compiled(run, matters, *arrays) if run.name is None else run(matters, *arrays)
     return jax.tree.unflatten(structure, results)
 
 
@@ -111,7 +108,7 @@ class _Call:
     tuning: Tuning
     name: str | None
 
-    def __call__(self, taken: Any, *arrays: Any) -> list[Any]:
+    def __call__(self, matters: Any, *arrays: Any) -> list[Any]:
         variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
         arguments, builder = [Value(variable.aval) for variable in variables], Builder()
         results = builder.inline(self.jaxpr, arguments, ())
@@ -136,12 +133,12 @@ class _Call:
             next_states=list(compress(step.next_states, moves)),
         )
         given = [*constants, *compress(states, fixed), *compress(states, moves), *frames]
-        found = iter(self._looped(step, taken, given))
+        found = iter(self._looped(step, matters, given))
         return [next(found) if mark else x for mark, x in zip(moves, states, strict=True)] + [
             *found
         ]
 
-    def _looped(self, step: Step, taken: Any, arrays: Sequence[Any]) -> list[Any]:
+    def _looped(self, step: Step, matters: Any, arrays: Sequence[Any]) -> list[Any]:
         step = split_joined_operands(step, self.steps)
         loop = Loop(step, self.steps, self.reverse, self.tuning, self.name)
         report.note_placement(self.name, step, self.steps)
@@ -149,7 +146,7 @@ class _Call:
             return loop(*arrays)
         placement = place(step, self.steps, functools.partial(self._leaves_at_once, step))
         if not placement.after:  # which would get zeros for the steps left out, and may give NaN
-            loop = dataclasses.replace(loop, taken=taken)
+            loop = dataclasses.replace(loop, matters=matters)
         return placement.run(lambda inner, given: loop.over(inner)(*given), arrays)
 
     def _leaves_at_once(self, step: Step, operation: Operation) -> bool:
@@ -163,8 +160,8 @@ class _Call:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _compiled(call: _Call, taken: Any, *arrays: Any) -> list[Any]:
-    return call(taken, *arrays)
+def _compiled(call: _Call, matters: Any, *arrays: Any) -> list[Any]:
+    return call(matters, *arrays)
 
 
 def _length(xs: Any, length: Any) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 import jax
+import numpy as np
 
 from nerv_jax.compiler import background
 from nerv_jax.native import machine
@@ -29,16 +30,17 @@ OFFSETS = {
 }
 API_VERSION, METADATA_EXTENSION = (0, 3), 1
 _HANDLER = "nerv_loop"
+_BYTE = np.dtype(np.uint8)
 _registrations: dict[str, Future[None]] = {}
 
 
 def registered(kernel: machine.Source, arguments: int, frames: Sequence[int]) -> str:
     """The name by which XLA calls the kernel. It is a digest, so caches of programs stay true.
 
-    Its operands are the steps and the flags as int32, how many of the steps to take, and then the
-    kernel's arguments; so one kernel serves any length and both directions. It gives the scratch,
-    the packed weights, and then the kernel's results. `frames` has the bytes that each result gets
-    from one step, which are zeros for a step that is not taken.
+    Its operands are the steps, the flags and a width as int32, then `marks[steps, width]`, and then
+    the kernel's arguments; so one kernel serves any length and both directions. It gives the
+    scratch, the packed weights, and then the kernel's results. Steps after the last true mark are
+    not taken: each gives zeros, as many bytes as `frames` says for each result.
     """
     handler = _handler(kernel, arguments, frames)
     if (name := handler.name) not in _registrations:
@@ -63,10 +65,12 @@ def _handler(kernel: machine.Source, arguments: int, frames: Sequence[int]) -> m
         buffers = (code.load(code.at(_field(frame, table), 8 * n), POINTER) for n in range(count))
         return [_field(buffer, "Buffer.data") for buffer in buffers]
 
-    course, count, *given = arrays("CallFrame.args.args", 2 + arguments)
+    course, marks, *given = arrays("CallFrame.args.args", 2 + arguments)
     scratch, packed, *made = arrays("CallFrame.rets.rets", 2 + len(frames))
-    steps, flags = (code.cast(code.load(code.at(course, 4 * n), INT32), INT64) for n in range(2))
-    taken = code.cast(code.load(count, INT32), INT64)
+    steps, flags, width = (
+        code.cast(code.load(code.at(course, 4 * n), INT32), INT64) for n in range(3)
+    )
+    taken = _last_marked(marks, steps * width) // width + 1
     words = [taken, flags, _starter(code.module).address, frame, scratch, packed, *given, *made]
     outputs = [(result, size) for result, size in zip(made, frames, strict=True) if size]
     with code.when(taken < steps):  # the kernel asks only for what it writes itself
@@ -76,6 +80,17 @@ def _handler(kernel: machine.Source, arguments: int, frames: Sequence[int]) -> m
         code.clear(code.at(result, taken * size), (steps - taken) * size)
     code.leave(code.constant(0, POINTER))
     return machine.Source(str(code.module), _HANDLER, kernel.target)
+
+
+def _last_marked(marks: Value, count: Value) -> Value:
+    """The place of the last true one, or 0. XLA would compile five kernels to find it."""
+    code = marks.code
+    place = code.slot(count - 1)
+    with code.repeat() as go_on_if:
+        now = place.get()
+        go_on_if((now > 0) & code.compare(code.load(code.at(marks, now), _BYTE), "eq", 0))
+        place.set(now - 1)
+    return place.get()
 
 
 def _starter(module: Module) -> Code:

@@ -61,7 +61,7 @@ def running_with(run, each_pass=False):
         stages[own[-1]] = own
         return own[-1]
 
-    def call(self, reverse, _taken, step, arrays):
+    def call(self, reverse, _matters, step, arrays):
         kernel, steps = self.kernel, self.placement.steps
         given = self.arguments(arrays)
         program = kernel.program
