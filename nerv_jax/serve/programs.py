@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import numpy as np
 
+from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.compiler.packed import PackedStep, PackedWeights
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.graph.network import Network
@@ -38,7 +39,6 @@ class Programs:
 
     Attributes:
         weights: those of the native kernel, or the reason why there is none.
-        advance: `Pieces.advance` for XLA, on this model's parameters.
     """
 
     def __init__(
@@ -49,9 +49,10 @@ class Programs:
         precision: str,
         threads: int | None,
     ) -> None:
-        outline, self.pieces, advance = traced(model.network, outputs)
+        outline, self.pieces, self._advance = traced(model.network, outputs)
         params = needed_params(model.network.wiring, outline.param_layers, model.device_params)
-        self.batch, self.advance = batch, functools.partial(advance, params)
+        self.batch, self._params = batch, params
+        self._ready: dict[Any, Callable[..., Any]] = {}
         self._recipe = Recipe.of(params, precision, threads)
         kernel, self.state_kinds, self.output_kinds = _for_one_frame(
             self.pieces, self._recipe, batch
@@ -59,6 +60,14 @@ class Programs:
         self.weights: PackedWeights | str = (
             kernel if isinstance(kernel, str) else kernel.packed(list(params.values()))
         )
+
+    def advance(self, state: Any, piece: Sequence[Any], counts: Any, ending: Any) -> Any:
+        """`Pieces.advance` in XLA, on this model's parameters."""
+        arguments = self._params, state, piece, counts, ending
+        form = ending is None, counts.dtype, *((x.shape, x.dtype) for x in piece)
+        if form not in self._ready:  # finding the program would take longer than a small frame
+            self._ready[form] = self._advance.prepared(*arguments)
+        return self._ready[form](*arguments)
 
     def describe(self) -> str:
         if isinstance(self.weights, str):
@@ -95,7 +104,7 @@ def blank(pieces: Pieces, lead: tuple[int, ...], batch: int) -> list[np.ndarray]
 def traced(network: Network, outputs: tuple[str, ...] | None) -> tuple[Outline, Pieces, Any]:
     outline = Outline(network, outputs)
     pieces = Pieces(outline, Tuning())
-    return outline, pieces, jax.jit(pieces.advance)
+    return outline, pieces, CachedJit(pieces.advance)
 
 
 @functools.lru_cache(maxsize=32)
