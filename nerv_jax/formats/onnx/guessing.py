@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from nerv_jax.formats.onnx.source import Source
 Shape = tuple[int | str, ...]
 _BATCH = re.compile(r"batch.*|bs?|n|num_?(streams|rows)", re.IGNORECASE)
 _TIME = re.compile(r"t|l|.*(time|seq|frame|step|len|sample).*", re.IGNORECASE)
-_DIRECTION = re.compile(r"^(in|input|out|output|new|next|prev|old|past|present|updated)$")
+_DIRECTIONS = ("in", "input", "out", "output", "new", "next", "prev", "old", "past", "present")
 
 
 def shapes_of(
@@ -67,53 +68,61 @@ def _compared_with(source: Source, name: str) -> Any:
     return next((value.item() for value in values if value.size == 1), ...)
 
 
-def state_pairs(source: Source) -> dict[str, Any]:
-    """Inputs with the output that feeds each: by their names, or by a shape that only they have.
+def state_pairs(source: Source) -> dict[str, str]:
+    """Inputs with the output that feeds each: by their names, or by a shape that only they have."""
+    inputs, outputs = source.graph.inputs, source.graph.outputs
+    # `audio_in` and `audio_out` are a pair too, so the first input needs more of a sign.
+    candidates = [name for name in inputs if name != inputs[0] or _is_state(name)]
+    stems = {name: _stem(name) for name in (*inputs, *outputs)}
 
-    Where an output might feed an input, but neither tells, it is `...`.
-    """
-    inputs, outputs = list(source.graph.inputs), list(source.graph.outputs)
-    pairs: dict[str, Any] = {}
+    def by_name(name: str, output: str) -> bool:
+        return bool(stems[name]) and stems[name] == stems[output]
 
-    def fits(name: str, output: str) -> bool:
-        (dtype, shape), (other_dtype, other) = source.declared[name], source.declared[output]
-        if shape is None or other is None or len(shape) != len(other):
-            return dtype == other_dtype and (shape is None or other is None)
-        sizes = zip(shape, other, strict=True)
-        return dtype == other_dtype and all(a == b or str in (type(a), type(b)) for a, b in sizes)
+    def by_ending(name: str, output: str) -> bool:
+        stem = stems[name].removesuffix("0")
+        return bool(stem) and stems[output] in (f"{stem}n", f"{stem}t")
 
     def by_shape(name: str, output: str) -> bool:
         """A second signal, such as the far end of a call, has the first one's shape."""
         is_own = source.declared[name].shape != source.declared[inputs[0]].shape
-        return is_own and output != outputs[0] and fits(name, output)
+        return is_own and output != outputs[0] and _fits(source, name, output)
 
-    def by_name(name: str, output: str) -> bool:
-        stem, other = _stem(name), _stem(output)
-        return bool(stem) and (other in (stem, stem + "n") or stem == other[:-1] + "0" != other)
+    pairs: dict[str, str] = {}
+    for test in by_name, by_ending, by_shape:
+        left = set(outputs).difference(pairs.values())
+        links = [(a, b) for a in candidates if a not in pairs for b in left if test(a, b)]
+        counts = Counter(end for link in links for end in enumerate(link))
+        pairs |= {a: b for a, b in links if counts[0, a] == counts[1, b] == 1}
+    return {name: pairs[name] for name in inputs if name in pairs}
 
-    for test in (by_name, by_shape):
-        free = [name for name in inputs[test is by_shape :] if name not in pairs]
-        left = [output for output in outputs if output not in pairs.values()]
-        links = [(name, output) for name in free for output in left if test(name, output)]
-        for name, output in links:
-            if sum(a == name or b == output for a, b in links) == 1:
-                pairs[name] = output
-        if pairs and inputs[0] in pairs and (len(pairs) == len(inputs) or not _is_state(inputs[0])):
-            del pairs[inputs[0]]
-    left = [output for output in outputs if output not in pairs.values()]
-    unsure = (n for n in inputs[1:] if n not in pairs and any(fits(n, output) for output in left))
-    return pairs | dict.fromkeys(unsure if left[1:] else (), ...)
+
+def doubtful_pairs(source: Source, pairs: Mapping[str, str]) -> dict[str, str]:
+    """The other inputs that an output might feed, each with the first such that is left."""
+    left, found = [name for name in source.graph.outputs if name not in pairs.values()], {}
+    for name in (name for name in source.graph.inputs[1:] if name not in pairs):
+        fitting = [output for output in (*left[1:], *left[:1]) if _fits(source, name, output)]
+        if fitting and left[1:]:  # one output stays a port
+            found[name] = fitting[0]
+            left.remove(fitting[0])
+    return found
+
+
+def _fits(source: Source, name: str, output: str) -> bool:
+    (dtype, shape), (other_dtype, other) = source.declared[name], source.declared[output]
+    if shape is None or other is None or len(shape) != len(other):
+        return dtype == other_dtype and (shape is None or other is None)
+    sizes = zip(shape, other, strict=True)
+    return dtype == other_dtype and all(a == b or str in (type(a), type(b)) for a, b in sizes)
 
 
 def _is_state(name: str) -> bool:
-    """`audio_in` and `audio_out` are a pair too, so the first input needs more of a sign."""
     return bool(re.search(r"state|cache|hidden|memory|^[hc]\d?$", _stem(name)))
 
 
 def _stem(name: str) -> str:
     """`h` for `h_in`, `new_h` and `hOut`."""
     words = re.findall(r"[a-z]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    stem = "".join(word for word in words if not _DIRECTION.match(word))
+    stem = "".join(word for word in words if word not in _DIRECTIONS)
     return "" if stem.isdigit() else stem
 
 

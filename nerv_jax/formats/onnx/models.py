@@ -54,8 +54,9 @@ def guessed_model(path: Path) -> Model:
         source = read_source(path)
         _refuse_operators(source, source.graph.nodes)
         state = guessing.state_pairs(source)
-        if ... in state.values() or guessing.fixed_inputs(source).keys() - state.keys():
-            raise _open_question(source, state, {}, {})
+        doubtful = guessing.doubtful_pairs(source, state)
+        if doubtful or guessing.fixed_inputs(source).keys() - state.keys():
+            raise _open_question(source, state | doubtful, {}, {}, list(doubtful))
         return model_of(source, state, {}, {})
     except NervError as error:
         raise NetworkElsewhere(str(error)) from None
@@ -87,7 +88,7 @@ def model_of(
     _refuse_operators(source, graph.nodes)
     sizes = guessing.shapes_of(source, graph.inputs, list(state), given)
     if not all(map(guessing.is_whole, sizes.values())):
-        raise _open_question(source, state, fixed, given)
+        raise _open_question(source, state, fixed, given, [])
 
     roles = roles_of(graph, source.arrays)
     graph = graph.holding({id: source.arrays[id] for id in roles if roles[id] is Role.CONSTANT})
@@ -220,17 +221,20 @@ def _tried(
 
 
 def _open_question(
-    source: Source, state: Mapping[str, Any], fixed: Mapping[str, Any], given: Mapping[str, Any]
+    source: Source,
+    state: Mapping[str, str],
+    fixed: Mapping[str, Any],
+    given: Mapping[str, Any],
+    doubtful: list[str],
 ) -> UsageError:
     found = guessing.fixed_inputs(source).items()
-    unknown = {name: x for name, x in found if name not in fixed and state.get(name, ...) is ...}
-    state = {name: output for name, output in state.items() if name not in unknown}
+    unknown = {name: x for name, x in found if name not in fixed and name not in state}
     fixed = {**fixed, **unknown}
     names = [name for name in source.graph.inputs if name not in fixed]
     shapes = guessing.shapes_of(source, names, list(state), given)
     free = {name: shape for name, shape in shapes.items() if not guessing.is_whole(shape)}
     doubts = {
-        "which output, if any, feeds": [name for name in state if state[name] is ...],
+        "which output, if any, feeds": doubtful,
         "the value of": list(unknown),
         "the size of one frame of": list(free),
     }
@@ -238,7 +242,8 @@ def _open_question(
     call = guessing.spelt_call(
         source, {"state": state, "fixed": fixed, "shapes": {**given, **free}}
     )
+    verb = "Check and call" if doubtful else "Call"
     return UsageError(
-        f"{source.path} does not say {unsaid}. Call {call}. Its outputs are "
+        f"{source.path} does not say {unsaid}. {verb} {call}. Its outputs are "
         f"{listing(source.graph.outputs, 40)}."
     )

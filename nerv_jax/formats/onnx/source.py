@@ -17,6 +17,7 @@ from nerv_jax.formats.onnx.replay.graph import Graph, Node
 from nerv_jax.formats.onnx.replay.table import DTYPES
 
 _OWN_DOMAINS = ("", "ai.onnx")
+_MOST_ENDS = 1000
 _OLDEST_OPSET = 7  # before it, operators broadcast by other rules
 # These have no rule, as `onnx` defines them by operators that have.
 DEFINED: tuple[str, ...] = (
@@ -67,6 +68,11 @@ def source_of(path: Path, model: Any) -> Source:
         model = _spelt_out(_without_functions(path, model))
         reader = _Reader(weight_ids(stored_weights(model)))
         graph = reader.graph(model.graph, "")
+    if len(graph.inputs) + len(graph.outputs) > _MOST_ENDS:
+        raise FormatError(
+            f"{path} has more than {_MOST_ENDS} inputs and outputs, which is the limit. Export it "
+            "with its state in fewer arrays."
+        )
     declared = {own.name: _declared(own.type) for own in (*model.graph.output, *model.graph.input)}
     opset = max(opsets, default=_OLDEST_OPSET)
     return Source(path, opset, graph, reader.arrays, declared, reader.refused)

@@ -42,7 +42,10 @@ def test_load_model_spells_out_the_call(detector):
 @pytest.mark.parametrize(
     ("ends", "words"),
     [
-        ("(float[1,4] mic, float[1,4] far) => (float[1,4] y, float[1,4] z)", "feeds 'far'"),
+        (
+            "(float[1,4] mic, float[1,4] far) => (float[1,4] y, float[1,4] z)",
+            "feeds 'far'.*'far': 'z'",
+        ),
         ("(float[b,time,4] mic, float[1] far) => (float[b,time,4] y, bool z)", "frame of 'mic'"),
         ("(float[steps,1,4] mic, float[1] far) => (float[s,1,4] y, bool z)", "frame of 'mic'"),
     ],
@@ -51,6 +54,18 @@ def test_load_model_does_not_guess_in_doubt(tmp_path, ends, words):
     path = written(tmp_path / "m.onnx", f"two {ends} {{ y = Add(mic, far) z = Neg(y) }}")
     with pytest.raises(FormatError, match=words):
         nj.load_model(path)
+
+
+@pytest.mark.parametrize(
+    "names", ["s0_in s1_in s1_out s0_out", "h0 c0 cn hn", "hIn cIn new_c new_h", "a b b_out a_next"]
+)
+def test_states_of_one_shape_pair_by_name(tmp_path, names):
+    first, second, of_second, of_first = names.split()
+    text = f"""pairs (float[2] x, float[2] {first}, float[2] {second})
+        => (float[2] y, float[2] {of_second}, float[2] {of_first}) {{
+        y = Neg({second}) {of_second} = Identity({first}) {of_first} = Identity(x) }}"""
+    x = normal(0, 4, 2)
+    assert_close(nj.load_model(written(tmp_path / "m.onnx", text))(x)[2:], -x[:2])
 
 
 def test_a_signal_is_no_state_though_its_names_pair(tmp_path):
