@@ -11,7 +11,9 @@ from nerv_jax.formats.onnx.source import Source
 
 Shape = tuple[int | str, ...]
 _BATCH = re.compile(r"batch.*|bs?|n|num_?(streams|rows)", re.IGNORECASE)
-_TIME = re.compile(r"t|l|.*(time|seq|frame|step|len|sample).*", re.IGNORECASE)
+_TIME = re.compile(
+    r"t|l|.*(time|seq|frame|step|len|sample|past|context|cache_?(t|size)$).*", re.IGNORECASE
+)
 _DIRECTIONS = ("in", "input", "out", "output", "new", "next", "prev", "old", "past", "present")
 
 
@@ -32,10 +34,12 @@ def shapes_of(
             return given.get(name)
 
         def size(axis: int, free: str) -> int | str:
-            is_inner = name in states or (states and axis < len(own) - 1)
-            is_first = not axis and len(own) > 1 and not _TIME.fullmatch(free)
-            is_ids = len(own) < 3 and classes_of(source.graph, source.arrays, name) and states
-            is_one = is_inner or is_first or is_ids or _BATCH.fullmatch(free)
+            is_alone = name in states and sum(isinstance(x, str) for x in own) == 1
+            is_batch = (is_alone or (not axis and len(own) > 1)) and not _TIME.fullmatch(free)
+            is_one = is_batch or bool(_BATCH.fullmatch(free))
+            if states and name not in states:
+                is_id = len(own) < 3 and classes_of(source.graph, source.arrays, name)
+                is_one |= axis < len(own) - 1 or bool(is_id)
             return named.get(free, 1 if is_one else free or "?")
 
         return tuple(size(axis, x) if isinstance(x, str) else x for axis, x in enumerate(own))

@@ -149,15 +149,12 @@ def _dtype(source: Source, name: str) -> np.dtype:
 def _fixed_value(source: Source, name: str, value: Any, shape: Any) -> np.ndarray:
     """A single number fills the input."""
     dtype, declared = _dtype(source, name), source.declared.get(name)
-    x = (
-        np.asarray(value)
-        if isinstance(value, np.ndarray | jax.Array)
-        else np.asarray(value, object)
-    )
     try:
-        with np.errstate(invalid="raise"):
+        if (x := np.asarray(value)).dtype.kind not in "biuf":
+            raise ValueError
+        with np.errstate(all="raise", under="ignore"):
             own = x.astype(dtype)
-        if x.dtype.kind in "US" or (dtype.kind != "f" and not np.array_equal(own, x)):
+        if dtype.kind != "f" and not np.array_equal(own, x):
             raise ValueError
     except (ValueError, TypeError, ArithmeticError):
         raise UsageError(f"fixed: {name!r} takes {dtype}, and {value!r:.100} is none.") from None
@@ -236,7 +233,7 @@ def _open_question(
     doubts = {
         "which output, if any, feeds": doubtful,
         "the value of": list(unknown),
-        "the size of one frame of": list(free),
+        "the size in one call of": list(free),
     }
     unsaid = ", nor ".join(f"{what} {listing(own)}" for what, own in doubts.items() if own)
     call = guessing.spelt_call(

@@ -137,11 +137,8 @@ def _single_biases(nodes: Sequence[Node], stored: Mapping[str, np.ndarray]) -> I
     """What is added to a product that has one output. Any other single number is an epsilon."""
     products: set[str] = set()
     for node in nodes:
-        axis = {"MatMul": -1, "Conv": 0}.get(node.operator)
-        weight = stored.get(node.inputs[-1]) if node.inputs else None
-        is_single = (
-            axis is not None and weight is not None and weight.ndim > 1 and weight.shape[axis] == 1
-        )
+        shape = np.shape(stored.get(node.inputs[-1], 0)) if node.inputs else ()
+        is_single = {"MatMul": shape[1:][-1:], "Conv": shape[:1]}.get(node.operator) == (1,)
         if is_single or (node.operator in _MOVES and products.intersection(node.inputs[:1])):
             products.update(node.outputs)
         elif node.operator == "Add" and products.intersection(node.inputs):
@@ -156,9 +153,8 @@ def _role(id: str, x: np.ndarray, use: _Use) -> Role:
     if use & _Use.SETTING or is_number or not x.size:
         return Role.CONSTANT
     is_weight = bool(use & (_Use.WEIGHT | _Use.SUMMAND | _Use.FACTOR)) and _Use.STATISTIC not in use
-    return (
-        Role.LEARNT if is_weight and not (_STATISTIC.search(id) or _is_made(x, use)) else Role.FIXED
-    )
+    is_fixed = not is_weight or _STATISTIC.search(id) or _is_made(x, use)
+    return Role.FIXED if is_fixed else Role.LEARNT
 
 
 def _is_made(x: np.ndarray, use: _Use) -> bool:

@@ -46,12 +46,14 @@ def test_load_model_spells_out_the_call(detector):
             "(float[1,4] mic, float[1,4] far) => (float[1,4] y, float[1,4] z)",
             "feeds 'far'.*'far': 'z'",
         ),
-        ("(float[b,time,4] mic, float[1] far) => (float[b,time,4] y, bool z)", "frame of 'mic'"),
-        ("(float[steps,1,4] mic, float[1] far) => (float[s,1,4] y, bool z)", "frame of 'mic'"),
+        ("(float[b,time,4] mic, float[1] far) => (float[b,time,4] y, bool z)", "call of 'mic'"),
+        ("(float[1,4] mic, float[past,4] z_in) => (float[1,4] y, float[] z)", "call of 'z_in'"),
+        ("(float[steps,1,4] mic, float[1] far) => (float[s,1,4] y, bool z)", "call of 'mic'"),
     ],
 )
 def test_load_model_does_not_guess_in_doubt(tmp_path, ends, words):
-    path = written(tmp_path / "m.onnx", f"two {ends} {{ y = Add(mic, far) z = Neg(y) }}")
+    second = "far" if "far" in ends else "z_in"
+    path = written(tmp_path / "m.onnx", f"two {ends} {{ y = Add(mic, {second}) z = Neg(y) }}")
     with pytest.raises(FormatError, match=words):
         nj.load_model(path)
 
@@ -93,9 +95,10 @@ def test_declared_shapes_may_be_wrong(tmp_path):
         ({"state": {"state": "speech"}}, UsageError, r"\[2, 1, 4\], but 'speech' is \[1, 1\]"),
         ({"state": ["state"]}, UsageError, "state must be a dict"),
         ({"fixed": {"rate": 0.5}}, UsageError, "'rate' takes int64"),
+        ({"fixed": {"rate": None}}, UsageError, "'rate' takes int64"),
         ({"fixed": {"rate": "high"}}, UsageError, "'rate' takes int64"),
         ({"fixed": {"rate": 16000, "state": 0}}, UsageError, "both a state and fixed"),
-        ({"shapes": {}}, UsageError, "size of one frame of 'audio'"),
+        ({"shapes": {}}, UsageError, "size in one call of 'audio'"),
         ({"shapes": {"audio": (1, -1)}}, UsageError, "sizes of at least 1"),
         ({"shapes": {"audio": (1, 2**40)}}, UsageError, "past the limit"),
         ({"shapes": {"audio": (1, 9)}}, FormatError, "Conv node 'bins' .* longer than its input"),
