@@ -149,7 +149,9 @@ def _cut(kernel: Kernel, nest: Nest, members: int, rows: int) -> Axis | None:
         return nest.row
     if costs.nest_cycles(nest, kernel.target, rows) < 4 * _MEETING_CYCLES:
         return None
-    return next((axis for axis in free if axis != nest.row and axis.size >= members), None)
+    # A part's size is not known ahead, so a cut across vectors would leave single elements.
+    long = (axis for axis in free if axis != nest.row and axis.size >= members)
+    return min(long, key=lambda axis: axis == nest.vector, default=None)
 
 
 def _threads(kernel: Kernel, may_copy_weights: bool) -> tuple[int, int, bool]:
