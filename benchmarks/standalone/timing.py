@@ -30,7 +30,8 @@ Contender = Callable[[int], np.ndarray]
 def from_library(library: Path, name: str, x: np.ndarray, width: int) -> Contender:
     y = np.empty((len(x), width), np.float32)
     function = getattr(ctypes.CDLL(str(library.resolve())), name)
-    repeat = functools.partial(function, x.ctypes, len(x), y.ctypes)
+    source, result = (array.ctypes.data_as(ctypes.c_void_p) for array in (x, y))
+    repeat = functools.partial(function, source, len(x), result)
     return lambda times: (repeat(times), y)[1]
 
 

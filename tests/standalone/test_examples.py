@@ -25,7 +25,8 @@ _INK = """() => {
   const canvas = document.getElementById("output"), { width, height } = canvas;
   const { data } = canvas.getContext("2d").getImageData(0, 0, width, height);
   const isBlue = (x, y) => data[4 * (y * width + x) + 2] > 200;
-  return Array.from({ length: width }, (_, x) => [...Array(height).keys()].find((y) => isBlue(x, y)));
+  const rows = [...Array(height).keys()];
+  return Array.from({ length: width }, (_, x) => rows.find((y) => isBlue(x, y)));
 }"""
 
 
