@@ -50,6 +50,11 @@ class Target:
     def triple(self) -> str:
         return f"{self.architecture}-{_TRIPLES[self.system]}"
 
+    @property
+    def most_sums(self) -> int:
+        """Of a tile. The other registers hold its factors."""
+        return self.registers * 3 // 4
+
     def lanes(self, dtype: np.dtype) -> int:
         """Narrow integers and booleans go in step with the floats around them."""
         return max(1, self.vector_bytes // max(4, dtype.itemsize))

@@ -1,5 +1,6 @@
 """Builds a plan's C as WebAssembly, and writes the ES module that calls it."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -15,11 +16,13 @@ from nerv_jax.native.emit.c.kernels import MACHINES
 from nerv_jax.native.functions import FROM_LIBRARY
 from nerv_jax.native.kernel import whole
 
-SIMD = {key: MACHINES[key] for key in ["VECTOR_BYTES == 16"]}
+# V8 loads all the factors in a loop before it multiplies, which leaves few registers for sums.
+SIMD = {key: dataclasses.replace(MACHINES[key], registers=6) for key in ["VECTOR_BYTES == 16"]}
 _OPTIONS = [
-    "-target", "wasm32-freestanding", "-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-O2",
+    "-target", "wasm32-freestanding", "-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-Os",
     "-nostdlib", "-s", "-Wl,--no-entry", "-Wl,-z,stack-size=65536", "-Wl,--export=__heap_base",
     *(f"-Wl,--export=model_{name}" for name in ("reset", "run", "flush")),
+    "-mllvm", "-disable-lsr",  # which would keep a load from having its offset as a constant
 ]  # fmt: skip
 _INSTRUCTIONS = ("sqrt", "floor", "ceil", "rint")
 _OF_TWO = ("fmod", "nextafter")

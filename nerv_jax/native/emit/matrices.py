@@ -15,7 +15,7 @@ from nerv_jax.native.target import LINE, Target
 from nerv_jax.native.terms import BOOL, INT64
 
 _UNROLL = 2
-_SUMS_IN_FLIGHT, _MOST_SUMS = 8, 12  # that keep the multipliers busy; that fit any registers
+_SUMS_IN_FLIGHT = 8  # that keep the multipliers busy
 
 
 class Operands(NamedTuple):
@@ -61,6 +61,7 @@ class _TileForm(NamedTuple):
     is_exact: bool
     packs: int
     instructions: str
+    most_sums: int
 
 
 def emit_product(
@@ -93,6 +94,7 @@ def emit_product(
         result_row=size * height.result,
         fetched=tile.fetched, fetches_left=tile.copies, is_exact=given.is_exact,
         packs=tile.packs, instructions=instructions_for(target, tile.packs),
+        most_sums=target.most_sums,
     )  # fmt: skip
 
     def copy(source: Value, step: int, length: Value, count: int, into: Value, to: int) -> None:
@@ -190,7 +192,7 @@ def _emit_tile(code: Writer, form: _TileForm) -> None:
     if len(counts) > form.rows:  # whichever side has fewer values stays in registers
         cells.sort(key=lambda cell: cell[1])
     # Few sums would wait for themselves, so alternate steps of the depth have their own.
-    chains = max(1, min(4, over(_SUMS_IN_FLIGHT, len(cells)), _MOST_SUMS // len(cells)))
+    chains = max(1, min(4, over(_SUMS_IN_FLIGHT, len(cells)), form.most_sums // len(cells)))
     zero, unroll = code.constant(0, dtype, lanes), max(_UNROLL, chains)
     sums = [{cell: code.slot(zero) for cell in cells} for _ in range(chains)]
     for row in range(form.rows):

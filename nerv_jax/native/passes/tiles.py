@@ -142,7 +142,7 @@ def _packed(kernel: Kernel, product: Product, tiling: Tiling) -> Tiling:
 
 
 @functools.lru_cache(maxsize=256)
-def _best_shape(height: int, all_vectors: int, registers: int, unit: int) -> tuple[int, int]:
+def _best_shape(height: int, all_vectors: int, most_sums: int, unit: int) -> tuple[int, int]:
     """The rows, and the vectors, which are a multiple of `unit`."""
 
     def time(rows: int, vectors: int) -> float:
@@ -164,7 +164,7 @@ def _best_shape(height: int, all_vectors: int, registers: int, unit: int) -> tup
         (rows, vectors)
         for rows in range(1, min(height, 12) + 1)
         for vectors in range(unit, min(whole(all_vectors, unit), max(8, unit)) + 1, unit)
-        if rows * vectors <= registers * 3 // 4  # the others hold the factors
+        if rows * vectors <= most_sums
     ]
     return min(shapes, key=total)
 
@@ -175,7 +175,7 @@ def _best_tile(
     target = kernel.target
     lanes = max(1, target.vector_bytes // itemsize)
     unit = LINE // (lanes * itemsize) if target.has_narrow_panels else 1
-    rows, vectors = _best_shape(height, over(width, lanes), target.registers, unit)
+    rows, vectors = _best_shape(height, over(width, lanes), target.most_sums, unit)
     wide_bytes = _STREAM_PANEL_BYTES if kernel.keeps_weights else _WIDE_PANEL_BYTES
     panel_bytes = wide_bytes if target.vector_bytes >= 64 else _PANEL_BYTES
     deepest = max(1, panel_bytes // (vectors * target.vector_bytes + left_bytes))
