@@ -27,6 +27,7 @@ _PRIVATE_WEIGHT_BYTES = 2 << 20  # beyond this, threads share out the columns ra
 _ENOUGH_ROWS, _MOST_PRIVATE_ROWS, _MOST_SHARED_ROWS = 16, 32, 256
 _PRIVATE_BLOCK_ROWS, _SHARED_BLOCK_ROWS = 96, 256
 _SCALAR_BLOCK_STEPS = 512
+_TILE_ROWS = 6  # usually, so that a short block leaves no rows over
 # With more weights than one core's cache holds, even a single frame gains from shared columns.
 _RELAY_BYTES, _RELAY_ROWS, _MOST_RELAYED = 1 << 20, 24, 4
 _GROUP_BYTES = 32 << 10
@@ -221,7 +222,8 @@ def _block_steps(kernel: Kernel, rows: int, is_private: bool) -> int:
         if array.is_own
     )
     wanted = min((wanted // height(p) for p in products(blocked)), default=_SCALAR_BLOCK_STEPS)
-    return max(1, min(wanted, most, kernel.target.block_bytes // max(1, step_bytes)))
+    fitting = kernel.target.block_bytes // max(1, step_bytes)
+    return max(1, min(wanted, most, fitting // _TILE_ROWS * _TILE_ROWS or fitting))
 
 
 def _bytes(array: Array) -> int:

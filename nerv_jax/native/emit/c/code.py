@@ -352,6 +352,11 @@ class Code(Writer):
         """By C's own conversion."""
         if x.dtype == dtype:
             return x
+        old, new = x.dtype.itemsize, dtype.itemsize
+        if x.lanes > 1 and x.dtype.kind != "f" and max(old, new) > 2 * min(old, new):
+            # GCC would go lane by lane, unless each step doubles or halves.
+            x = self._converted(x, np.dtype(f"{x.dtype.kind}{2 * old if new > old else old // 2}"))
+            return self._converted(x, dtype)
         width = min(self._width(own, x.lanes) for own in (x.dtype, dtype))
         kind = type_name(dtype, width)
         pattern = f"({kind}){{}}" if width == 1 else f"__builtin_convertvector({{}}, {kind})"
