@@ -142,8 +142,8 @@ def _packed(kernel: Kernel, product: Product, tiling: Tiling) -> Tiling:
 
 
 @functools.lru_cache(maxsize=256)
-def _best_shape(height: int, all_vectors: int, most_sums: int, unit: int) -> tuple[int, int]:
-    """The rows, and the vectors, which are a multiple of `unit`."""
+def _best_shape(height: int, all_vectors: int, most_sums: int, widths: range) -> tuple[int, int]:
+    """The rows, and the vectors, which are one of the `widths`."""
 
     def time(rows: int, vectors: int) -> float:
         """For one k: two multiply-adds or loads a cycle, and each sum waits four for its last."""
@@ -163,7 +163,7 @@ def _best_shape(height: int, all_vectors: int, most_sums: int, unit: int) -> tup
     shapes = [
         (rows, vectors)
         for rows in range(1, min(height, 12) + 1)
-        for vectors in range(unit, min(whole(all_vectors, unit), max(8, unit)) + 1, unit)
+        for vectors in widths[: over(all_vectors, widths.step)]
         if rows * vectors <= most_sums
     ]
     return min(shapes, key=total)
@@ -174,8 +174,11 @@ def _best_tile(
 ) -> Tile:
     target = kernel.target
     lanes = max(1, target.vector_bytes // itemsize)
-    unit = LINE // (lanes * itemsize) if target.has_narrow_panels else 1
-    rows, vectors = _best_shape(height, over(width, lanes), target.most_sums, unit)
+    widths = range(1, 9)
+    if target.has_narrow_panels:
+        unit = LINE // (lanes * itemsize)
+        widths = range(unit, max(unit, 12 if height == 1 else 8) + 1, unit)
+    rows, vectors = _best_shape(height, over(width, lanes), target.most_sums, widths)
     wide_bytes = _STREAM_PANEL_BYTES if kernel.keeps_weights else _WIDE_PANEL_BYTES
     panel_bytes = wide_bytes if target.vector_bytes >= 64 else _PANEL_BYTES
     deepest = max(1, panel_bytes // (vectors * target.vector_bytes + left_bytes))
