@@ -55,6 +55,7 @@ bench: .venv/.peer
 	$(BIN)/python -m benchmarks.modern_cells
 	$(BIN)/python -m benchmarks.guests
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.standalone
 
 # In an environment of its own, since JAX looks for a card wherever it finds the CUDA plugin.
 gpu-compile: build/gpu-compile/.installed

@@ -1,10 +1,14 @@
 """What the examples of each page must give, worked out apart from them.
 
+import re
+from pathlib import Path
 `after(words)` has the variables as the first block with those words left them, and what it
 `printed`.
 """
 
 import ast
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +17,7 @@ import pytest
 from scipy.special import log_softmax
 
 import nerv_jax as nj
+from tests.standalone import programs
 from tests.support import assert_close, normal, random_params
 
 
@@ -193,6 +198,21 @@ def sequences(after):
             next_word_scores(page.words, np.array(ids)) for ids in ([*prompt, *found], greedy)
         )
         assert len(found) == 5 and beam.sum() >= plain.sum() - 1e-4
+
+
+def standalone(after):
+    """The blocks in C and JavaScript run on the model of the one in Python."""
+    page = (Path(__file__).parents[1] / "docs/standalone.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"```(c|js)\n(.*?)```", page, re.DOTALL))
+    assert "#define VAD_LOOK_AHEAD 2\n" in Path("vad.h").read_text()
+    if programs.has("gcc"):
+        Path("main.c").write_text(blocks["c"])
+        programs.run("gcc", *programs.STRICT, "main.c", "vad.c", "-lm")
+        programs.run("./a.out")
+    if programs.has("ziglang", "node"):
+        nj.export("vad.wasm", after("vad.c").model)
+        Path("main.mjs").write_text(blocks["js"] + "console.log(ready.length, rest.length);")
+        assert programs.run("node", "main.mjs") == b"6 2\n"
 
 
 def serving(after):

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The other pages show calls on the reader's own files.
 SELF_CONTAINED = ["README", "concepts", "layers", "scan", "training", "language-models"]
-SELF_CONTAINED += ["sequences", "serving"]
+SELF_CONTAINED += ["sequences", "standalone", "serving"]
 SELF_CONTAINED += ["guests"] * bool(importlib.util.find_spec("torch"))
 
 

@@ -43,7 +43,9 @@ def beside_the_stream(case: cases.Case) -> dict[str, float]:
         expected = kernel(1)
         own = in_c(f"{case.name}_{precision}", case.model, case.piece, expected.shape[1], precision)
         np.testing.assert_allclose(own(1), expected, atol=1e-4 if precision == "float32" else 1e-2)
-        pair = {precision: lambda times, own=own: [own(1) for _ in range(times)][-1]}  # as the kernel
+        pair = {
+            precision: lambda times, own=own: [own(1) for _ in range(times)][-1]
+        }  # as the kernel
         times |= microseconds(pair | {f"peer {precision}": kernel})
     return times
 

@@ -2,4 +2,5 @@
 
 `tensors` builds a `program.Program`, `passes` turns that into a kernel for a `target.Target`,
 `emit` writes the kernel as a plain C function in LLVM's language, and `machine` compiles it.
+`emit.c` writes the same kernel as C source.
 """

@@ -39,7 +39,7 @@ class Recipe(NamedTuple):
         devices = {device for x in params.values() for device in x.devices()}
         is_local = jax.default_backend() == "cpu" and all(d.platform == "cpu" for d in devices)
         obstacle = None if is_local and len(devices) <= 1 else "its weights are not on one CPU"
-        is_narrow = precision != "float32" and not obstacle
+        is_narrow = precision != "float32"
         exact = (id for id, x in params.items() if is_narrow and is_fixed_transform(np.asarray(x)))
         return cls(kinds, precision, frozenset(exact), threads, obstacle)
 

@@ -12,7 +12,7 @@ from nerv_jax.native.emit.c.kernels import MACHINES
 from nerv_jax.serve.outline import Outline
 from tests.standalone.programs import SANITISERS, STRICT, Program, has, in_node, in_pieces, joined
 
-_ARM = ["aarch64-linux-gnu-gcc", "-static", "-O1"]
+_ARM = ["aarch64-linux-gnu-gcc", "-static"]
 _512, _256, _NEON, _128, _PLAIN = MACHINES
 _COMPILERS = {
     "avx512": (_512, ["gcc", *SANITISERS, "-march=native"]),
@@ -20,7 +20,7 @@ _COMPILERS = {
     "sse2": (_128, ["gcc", *SANITISERS, "-msse2"]),
     "plain": (_PLAIN, ["gcc", *SANITISERS, "-DNERV_PLAIN_C"]),
     "aarch64": (_NEON, _ARM),
-    "aarch64 dot": (_NEON, [*_ARM, "-march=armv8.2-a+dotprod"]),
+    "aarch64 dot": (_NEON, [*_ARM, "-O2", "-march=armv8.2-a+dotprod"]),
 }
 
 

@@ -14,6 +14,7 @@ import pytest
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 SANITISERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+SANITISERS += ["-fno-sanitize-address-use-after-scope"]  # which is slow to compile
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 FLUSH, RESET = -100, -101  # in place of a number of frames
 _TYPES = {"float": "float32", "uint8_t": "uint8"}

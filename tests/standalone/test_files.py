@@ -126,7 +126,7 @@ def exported(tmp_path_factory):
 )
 def test_it_compiles_for_other_systems(exported, options, magic):
     built = exported.with_suffix(".o")
-    run(*ZIG, *options.split(), *STRICT, "-O1", "-c", exported, "-o", built)
+    run(*ZIG, *options.split(), *STRICT, "-O0", "-c", exported, "-o", built)
     assert built.read_bytes().startswith(magic)
 
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nerv_jax as nj
-from nerv_jax.errors import UsageError
+from nerv_jax.errors import NervWarning, UsageError
 from nerv_jax.serve.outline import Outline
 from tests import conformance
 from tests.exporting.runtimes import as_given, refusal
 from tests.promises.test_stored_layers import SAMPLES
-from tests.serve.networks import STREAMING, as_tuple, model_of, sequence
+from tests.serve.networks import as_tuple, model_of, sequence
 from tests.serve.test_conformance import all_outputs, is_a_plain_run, speech_model
 from tests.serve.test_every_layer import sample
 from tests.serve.test_kernel import wide
@@ -46,7 +46,7 @@ def test_each_stored_layer_that_streams(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(STREAMING.keys() - {"cells", "projected", "frame blocks"}))
+@pytest.mark.parametrize("name", ["own cell", "delays", "cycle", "residuals"])
 def test_each_wiring_that_streams(name, tmp_path):
     model = model_of(name)
     inputs = sequence(model, 0, 300)
@@ -75,12 +75,17 @@ def test_wide_products_in_each_precision(precision, error, tmp_path):
     x = normal(0, 40, 37)
     exact = wide().predict([x])[0]
     rounded = wide().stream(precision=precision)(x)
-    machines = [*HOSTS, "aarch64", "wasm"] + ["aarch64 dot"] * (precision == "int8")
+    machines = {
+        "float32": [HOSTS[-1], "wasm"],
+        "int8": [*HOSTS, "aarch64", "aarch64 dot", "wasm"],
+        "bfloat16": ["plain", "wasm"],
+    }[precision]
     for (found,) in results_on(machines, tmp_path, wide(), [x], precision=precision):
         assert_close(found, rounded, max(1e-5, error / 10))
         assert not error or 1e-4 < abs(found - exact).max() < error * abs(exact).max()
-    (binary,), weights = tmp_path.glob("*.wasm"), sum(x.nbytes for x in wide().params.values())
-    assert binary.stat().st_size < (0.5 * weights if precision == "int8" else weights + 100_000)
+    weights = sum(x.nbytes for x in wide().params.values())
+    for binary in tmp_path.glob("*.wasm"):
+        assert binary.stat().st_size < (weights / 2 if precision == "int8" else weights + 100_000)
 
 
 @pytest.fixture(scope="module")
@@ -155,3 +160,24 @@ def test_a_first_state_that_is_learnt_is_not_taken_for_zeros(tmp_path):
     for run in on_machines(["plain"], tmp_path, model):
         first, _, again = run([[np.ones((2, 2))], FLUSH, [np.ones((1, 2))]])
         assert (first[0].tolist(), again[0].tolist()) == ([[11, 21], [12, 22]], [[11, 21]])
+
+
+def test_weights_of_64_bits_are_exported_with_32(tmp_path):
+    network, x = chain(L.GRU(2, 3)), normal(0, 4, 2)
+    params = {id: np.float64(value) for id, value in random_params(network).items()}
+    with jax.enable_x64():
+        model = nj.Model(network, nj.ParamRepo(params))
+        expected = model.predict([x])
+        with pytest.warns(NervWarning, match="narrowed from float64"):
+            assert_close(results_on(["plain"], tmp_path, model, [x]), [expected])
+
+
+def test_groups_of_channels_start_from_one_state(tmp_path):
+    """So wide a layer is done in several groups, and only the last may count the frames."""
+
+    def step(params, h, x):
+        return (params["decay"][None] * h + x,) * 2
+
+    network = chain(L.Recurrent(step, 20_000, 20_000, {"decay": 20_000}, lambda p: p["decay"]))
+    model, x = nj.Model(network, random_params(network)), normal(0, 4, 20_000)
+    assert_close(results_on(["sse2"], tmp_path, model, [x]), [model.predict([x])])

@@ -8,6 +8,7 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -76,7 +77,8 @@ def plan(
     model: Model, outputs: Sequence[str] | None, precision: str, machines: Mapping[str, Target]
 ) -> Plan:
     outline = Outline(model.network, outputs)
-    params = needed_params(model.network.wiring, outline.param_layers, model.device_params)
+    stored = needed_params(model.network.wiring, outline.param_layers, model.params)
+    params = {id: jax.device_put(np.asarray(x)) for id, x in stored.items()}  # at most 32 bits
     pieces, recipe = Pieces(outline, Tuning()), Recipe.of(params, precision, 1)
     names = list(outline.layers)
     for number, name in enumerate(names):

@@ -29,8 +29,8 @@ async function read(place) {
 
 class Stream {
   /** Each has a `name`, an array `type`, a frame's `size`, `perSequence` and a range of `ids`. */
-  inputs = structuredPorts(MODEL.inputs);
-  outputs = structuredPorts(MODEL.outputs);
+  inputs = MODEL.inputs.map((port) => ({ ...port }));
+  outputs = MODEL.outputs.map((port) => ({ ...port }));
   /** How many frames the outputs are behind the inputs until `flush()`. */
   lookAhead = MODEL.lookAhead;
   #code; #kept; #inputs; #outputs; #run; #flush;
@@ -109,10 +109,6 @@ class Stream {
     }
     return ready + more;
   }
-}
-
-function structuredPorts(ports) {
-  return JSON.parse(JSON.stringify(ports));
 }
 
 function given(results, ready) {

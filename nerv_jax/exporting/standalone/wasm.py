@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -43,9 +44,13 @@ def binary(plan: Plan) -> bytes:
             "-o",
             str(built),
         ]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        # Or each export would leave a copy of its weights in the user's own cache.
+        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), folder)
+        done = subprocess.run(command, capture_output=True, env=os.environ | caches)
         if done.returncode:
-            raise UsageError(f"Zig could not build it:\n{done.stderr[-2000:]}")
+            raise UsageError(
+                f"Zig could not build it:\n{done.stderr[-2000:].decode(errors='replace')}"
+            )
         return built.read_bytes()
 
 

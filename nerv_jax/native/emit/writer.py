@@ -1,4 +1,4 @@
-"""Typed values, and what the emitters may do with them. `code` and `c` each spell that out."""
+"""Typed values, and what the emitters may do with them. `code` and `c.code` each spell it."""
 
 import contextlib
 from abc import ABC, abstractmethod

@@ -96,9 +96,8 @@ class Code(Writer):
             return self._each(f"{{}} {sign} {{}}", dtype, a, b, is_count=is_count)
         # Only unsigned numbers wrap round, and a narrow scalar would become a signed one.
         width = self._width(dtype, a.lanes)
-        unsigned = type_name(
-            UINT32 if width == 1 and dtype.itemsize < 4 else bits_type(dtype), width
-        )
+        is_promoted = width == 1 and dtype.itemsize < 4
+        unsigned = type_name(UINT32 if is_promoted else bits_type(dtype), width)
         return self._each(f"({{type}})(({unsigned}){{}} {sign} ({unsigned}){{}})", dtype, a, b)
 
     def negated(self, x: Value) -> Value:
@@ -111,10 +110,8 @@ class Code(Writer):
         pattern = f"{{}} {_OPERATORS[relation]} {{}}"
         if self._width(BOOL, a.lanes) == 1:
             return self._each(pattern, BOOL, a, b)
-        mask = self._converted(
-            self._each(f"({{type}})({pattern})", bits_type(a.dtype, "i"), a, b), INT32
-        )
-        return Pieces(self, self._pieces(mask), BOOL, a.lanes)
+        mask = self._each(f"({{type}})({pattern})", bits_type(a.dtype, "i"), a, b)
+        return Pieces(self, self._pieces(self._converted(mask, INT32)), BOOL, a.lanes)
 
     def select(self, condition: Value, chosen: Number, other: Number) -> Value:
         a, b = map(_own, self.alike(chosen, other))
@@ -154,9 +151,8 @@ class Code(Writer):
         old, new = type_name(x.dtype), type_name(dtype)
         if self._width(dtype, x.lanes) > 1 or "f" not in old + new:
             return self._each("({type}){}", dtype, x)
-        return self._each(
-            f"({new})bits_of_{old}({{}})" if "f" in old else f"{new}_of_bits({{}})", dtype, x
-        )
+        function = f"({new})bits_of_{old}" if "f" in old else f"{new}_of_bits"
+        return self._each(function + "({})", dtype, x)
 
     def intrinsic(self, name: str, *xs: Number) -> Value:
         x, *others = values = self.alike(*xs)
@@ -172,11 +168,9 @@ class Code(Writer):
         return self.from_library(name + "f" * (x.dtype == FLOAT32), x)
 
     def from_library(self, name: str, *xs: Value) -> Value:
-        lanes = zip(*(_own(x).each_lane for x in xs), strict=True)
+        dtype, lanes = xs[0].dtype, zip(*(_own(x).each_lane for x in xs), strict=True)
         calls = (f"{name}({', '.join(map(str, given))})" for given in lanes)
-        return self._of_scalars(
-            xs[0].dtype, [self._body.pure(type_name(xs[0].dtype), c) for c in calls]
-        )
+        return self._of_scalars(dtype, [self._body.pure(type_name(dtype), c) for c in calls])
 
     def spread(self, x: Value, lanes: int) -> Value:
         if x.lanes == lanes:
@@ -208,11 +202,9 @@ class Code(Writer):
         return self._made(BOOL, 1, [f"({' | '.join(map(str, _own(mask).each_lane))}) & 1"])
 
     def room(self, size: int, dtype: np.dtype = INT64) -> Value:
-        stored = np.dtype("u1") if dtype == BOOL else dtype if dtype.kind != "V" else np.dtype("u2")
-        name = self._body.fresh("")
-        self._body.add(
-            f"{type_name(stored)} {name}[{max(1, size // dtype.itemsize)}] = {{0}};", name
-        )
+        stored = dtype if dtype.kind in "fiu" else np.dtype(f"u{dtype.itemsize}")
+        name, length = self._body.fresh(""), max(1, size // dtype.itemsize)
+        self._body.add(f"{type_name(stored)} {name}[{length}] = {{0}};", name)
         return self.address_of(name)
 
     def slot(self, value: Value) -> "_Slot":
@@ -284,9 +276,8 @@ class Code(Writer):
         most = self.module.vector_bytes // 4
         if lanes == 1 or most == 1 or dtype == POINTER:
             return 1
-        return min(
-            most // over(dtype.itemsize, 4), max(_LEAST_WIDTH, 1 << (lanes - 1).bit_length())
-        )
+        enough = max(_LEAST_WIDTH, 1 << (lanes - 1).bit_length())
+        return min(most // over(dtype.itemsize, 4), enough)
 
     def _variable(self, dtype: np.dtype) -> Value:
         name = self._body.fresh("count" if dtype == INT64 else type_name(dtype))
@@ -319,11 +310,9 @@ class Code(Writer):
     def _pieces(self, x: Value, width: int | None = None) -> Sequence[Piece]:
         """In the usual width, unless another is given."""
         own, width = _own(x), width or self._width(x.dtype, x.lanes)
-        return (
-            own.pieces
-            if own.pieces[0].width == width
-            else self._grouped(x.dtype, own.each_lane, width)
-        )
+        if own.pieces[0].width == width:
+            return own.pieces
+        return self._grouped(x.dtype, own.each_lane, width)
 
     def _lanes(self, x: Value) -> list[Lane]:
         return Pieces(self, self._pieces(x), x.dtype, x.lanes).each_lane

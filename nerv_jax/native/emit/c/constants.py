@@ -3,7 +3,7 @@
 import numpy as np
 
 from nerv_jax.native.kernel import Packing, whole
-from nerv_jax.native.terms import BFLOAT16, FLOAT32
+from nerv_jax.native.terms import BFLOAT16, FLOAT32, NARROW
 
 _WORDS_A_LINE = 8
 
@@ -11,9 +11,10 @@ _WORDS_A_LINE = 8
 def packed(packing: Packing, weight: np.ndarray) -> np.ndarray:
     """What `emit.packing` would make of the weight at run time."""
     flat, packs = weight.reshape(-1), packing.packs
-    if packing.rounds or (flat.dtype.itemsize == 2 and packs == 1):
-        flat = flat.astype(BFLOAT16) if packing.rounds else flat
-        flat = flat if packs == 2 else flat.astype(FLOAT32)
+    if packing.rounds:
+        flat = flat.astype(BFLOAT16)
+    if packs == 1 and flat.dtype in NARROW:
+        flat = flat.astype(FLOAT32)
     runs = [*packing.outer, packing.depth, packing.width, (packs, packing.depth[1] // packs)]
     shape, strides = zip(*runs, strict=True)
     matrices = np.lib.stride_tricks.as_strided(
