@@ -22,7 +22,9 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".test
 os.environ["NERV_JAX_CACHE"] = os.environ["JAX_COMPILATION_CACHE_DIR"]
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # Tracing makes many objects that live on, and the collector would go over them again and again.
-gc.set_threshold(50_000)
+gc.set_threshold(200_000, 50, 100)
+# Each operation would otherwise be labelled with all of pytest's stack.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
 settings.register_profile(
     "quick",
@@ -43,6 +45,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what is imported by now stays
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -30,7 +30,7 @@ def run(words, sounds, test_words, epochs, seed):
     ]  # fmt: skip
     network = nj.Network(layers, connections, axes={"<input>[1]": "letters"})
     inputs = [(word, [0, *ids]) for word, ids in zip(words, sounds, strict=True)]
-    data = nj.batch_sequences(inputs, [[*ids, 0] for ids in sounds], BATCH, seed=seed, shapes=3)
+    data = nj.batch_sequences(inputs, [[*ids, 0] for ids in sounds], BATCH, seed=seed)
     rate = optax.cosine_decay_schedule(RATE, epochs * len(data))
     trainer = nj.Trainer(network, nj.optim.adam(rate, clip_norm=CLIP))
     state, _ = trainer.fit(trainer.init(jax.random.key(seed)), data, epochs=epochs)

@@ -16,7 +16,7 @@ def run(words, sounds, test_words, epochs, seed):
         out=L.Affine(2 * HIDDEN, SOUNDS),
         ctc=L.CTC(SOUNDS),
     )
-    data = nj.batch_sequences(words, sounds, BATCH, labels="free", seed=seed, shapes=3)
+    data = nj.batch_sequences(words, sounds, BATCH, labels="free", seed=seed)
     rate = optax.cosine_decay_schedule(RATE, epochs * len(data))
     trainer = nj.Trainer(network, nj.optim.adam(rate, clip_norm=CLIP))
     state, _ = trainer.fit(trainer.init(jax.random.key(seed)), data, epochs=epochs)

@@ -43,13 +43,15 @@ def execute(
     carry: Carry | None,
     context: Context,
     given: Mapping[str, Array] | None = None,
+    is_whole: bool = False,
 ) -> tuple[list[Array], Carry]:
     """The schedule's outputs, zero on padding, and the next carry.
 
-    `given` holds outputs of layers that the caller has computed already.
+    `given` holds outputs of layers that the caller has computed already. `is_whole` promises that
+    `padding.are_whole` holds for all flags.
     """
     run = Run(wiring, params, chunk, carry or Carry({}, {}, {}), context)
-    run.take_inputs(schedule.inputs)
+    run.take_inputs(schedule.inputs, is_whole and not context.tuning.reference)
     for stage in schedule.stages:
         if given and isinstance(stage, Single) and stage.name in given:
             run.values[End(stage.name, 0)] = given[stage.name]

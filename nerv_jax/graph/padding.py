@@ -42,10 +42,20 @@ def fitted_lengths(lengths: Sequence[int], count: int) -> np.ndarray:
 
 def sequence_flags(lengths: Sequence[int] | np.ndarray, steps: int, batch: int) -> np.ndarray:
     """Flags `[steps, batch]` for one whole sequence in each of the first slots."""
-    sizes = np.pad(np.asarray(lengths, int), (0, batch - len(lengths)))[None]
-    time = np.arange(steps)[:, None]
-    marks = SEQ_NORM + SEQ_START * (time == 0) + SEQ_END * (time == sizes - 1)
-    return np.where(time < sizes, marks, 0).astype(np.int8)
+    sizes = np.zeros(batch, np.int32)
+    sizes[: len(lengths)] = lengths
+    time = np.arange(steps, dtype=np.int32)[:, None]
+    marks = (time < sizes) * np.int8(SEQ_NORM) + (time == sizes - 1) * np.int8(SEQ_END)
+    marks[:1] += (sizes > 0) * np.int8(SEQ_START)
+    return marks
+
+
+def are_whole(flags: Any) -> bool:
+    """Whether these are known to be `sequence_flags`, but for labels that are ignored."""
+    if not isinstance(flags, np.ndarray) or not len(flags):
+        return False
+    marks = flags & (SEQ_NORM | SEQ_START | SEQ_END)
+    return np.array_equal(marks, sequence_flags(np.count_nonzero(marks, axis=0), *marks.shape))
 
 
 def as_sequences(sequences: Sequence[Any], what: str) -> list[np.ndarray]:

@@ -97,7 +97,8 @@ class Run:
             return self.valid(axis) & self.labelled(axis)
         return self.valid(axis)
 
-    def take_inputs(self, ends: Sequence[End]) -> None:
+    def take_inputs(self, ends: Sequence[End], is_whole: bool = False) -> None:
+        borders_of = Borders.of_whole if is_whole else Borders.from_flags
         for end in ends:
             axis = self.wiring.axis(end)
             if axis is not None and isinstance(self.chunk.flags[axis], Borders):
@@ -105,7 +106,7 @@ class Run:
             elif axis is not None and axis not in self.borders:
                 was_open = self.before.open.get(axis, jnp.zeros(self.batch, bool))
                 flags = self.chunk.flags[axis]
-                self.borders[axis], self.after.open[axis] = Borders.from_flags(flags, was_open)
+                self.borders[axis], self.after.open[axis] = borders_of(flags, was_open)
             self.values[end] = zero_padding(
                 self.valid(axis), jnp.asarray(self.chunk.inputs[end.port])
             )

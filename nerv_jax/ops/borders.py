@@ -36,6 +36,13 @@ class Borders(NamedTuple):
         return cls(valid, start | (valid & closed[:-1]), end | (valid & starts_next)), ~closed[-1]
 
     @classmethod
+    def of_whole(cls, flags: Array, is_open: Array) -> tuple["Borders", Array]:
+        """`from_flags` where each slot is empty, or begins with its one sequence, which is marked
+        at both ends. It has no scan over time, and so compiles much sooner."""
+        valid, start, end = ((flags & bits) != 0 for bits in (SEQ_NORM, SEQ_START, SEQ_END))
+        return cls(valid, start, end), is_open & ~valid[0]
+
+    @classmethod
     def unbroken(cls, steps: int, batch: int) -> "Borders":
         """Real frames that all continue one sequence."""
         no = jnp.zeros((steps, batch), bool)

@@ -14,7 +14,7 @@ from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.data import labelling
 from nerv_jax.data.batch import Batch
 from nerv_jax.errors import DataError, UsageError
-from nerv_jax.graph import checks
+from nerv_jax.graph import checks, padding
 from nerv_jax.graph.connections import INPUT, OUTPUT
 from nerv_jax.graph.execution import execute
 from nerv_jax.graph.nested import Nested, NestedFrames
@@ -41,11 +41,13 @@ class TargetLayout:
 
     `is_unpadded`: they are one a sequence, and every sequence fills the batch's time axis.
     `has_gaps`: the one target lacks some of its values where it has others.
+    `is_whole`: `batch_sequences` made the batch, and its flags are still those of whole sequences.
     """
 
     per_frame: bool | None = None
     is_unpadded: bool = False
     has_gaps: bool = False
+    is_whole: bool = False
 
 
 class CheckedBatch(NamedTuple):
@@ -99,7 +101,7 @@ class Objective:
 
     def prepare(self, batch: Batch) -> CheckedBatch:
         """Check a batch on the host, where an error can still say which value is at fault."""
-        ports = len(self.wiring.inputs)
+        ports, is_ours = len(self.wiring.inputs), batch.layout is not None
         batch = labelling.as_taken(batch, self.wiring, is_pooled=self._is_pooled)
         arrays = (*batch.inputs, *batch.targets)
         if len(arrays) > ports and batch.targets and not self._measures:
@@ -110,12 +112,15 @@ class Objective:
         taken = arrays[: max(ports, len(batch.inputs))]
         chunk = checks.as_chunk(self.wiring, self._default_plan, taken, batch.flags, batch.present)
         checks.check_whole(self._whole, chunk.flags, continues=True)
+        # In other data the answer may change from batch to batch, at the price of a program.
+        is_whole = is_ours and all(map(padding.are_whole, chunk.flags.values()))
         if not self._measures:
-            return CheckedBatch(chunk, ())
+            return CheckedBatch(chunk, (), TargetLayout(is_whole=is_whole))
         per_frame = labelling.is_per_frame(batch)
         is_unpadded = self._is_unpadded(chunk, batch.targets, per_frame)
         has_gaps = lacks_some(batch.targets, rank=3 if self._main_axis else 2)
-        return CheckedBatch(chunk, batch.targets, TargetLayout(per_frame, is_unpadded, has_gaps))
+        layout = TargetLayout(per_frame, is_unpadded, has_gaps, is_whole)
+        return CheckedBatch(chunk, batch.targets, layout)
 
     def _is_unpadded(self, chunk: Chunk, targets: Sequence[Any], per_frame: bool | None) -> bool:
         """Asked only for frames beside targets a sequence, as each answer costs a compilation."""
@@ -137,7 +142,9 @@ class Objective:
     ) -> tuple[Array, tuple[Sums, Carry]]:
         """The summed objective, what is reported, and the next carry."""
         plan = self.plan(context.tuning)
-        results, carry = execute(self.wiring, plan, params, data.chunk, carry, context, given)
+        results, carry = execute(
+            self.wiring, plan, params, data.chunk, carry, context, given, data.layout.is_whole
+        )
         values = dict(zip(self._ports, results, strict=True))
         axes = {
             port: self.wiring.axis(feed.source)

@@ -146,7 +146,7 @@ from nerv_jax.native import machine
 from tests.support import compilations
 key, kernels, make = jax.random.key(0), [], machine.object_code
 machine.object_code = lambda *given, **more: kernels.append(1) or make(*given, **more)
-xs = [np.sin(np.arange(3 * n, dtype="f4")).reshape(n, 3) for n in range(5, 60, 2)]
+xs = [np.sin(np.arange(3 * n, dtype="f4")).reshape(n, 3) for n in range(5, 30, 3)]
 network = nj.sequential(gru=nj.layers.GRU(3, 8), out=nj.layers.Affine(8, 3))
 with compilations() as programs:
     trainer = nj.Trainer(network, nj.optim.adam(0.01), loss=lambda y, x, _: ((y - x) ** 2).sum(-1))

@@ -14,12 +14,16 @@ from hypothesis import strategies as st
 import nerv_jax as nj
 from nerv_jax.graph import lengths
 from nerv_jax.graph.lengths import shared_lengths
-from tests.support import L, assert_close, chain, compilations, normal
+from nerv_jax.graph.padding import are_whole, sequence_flags
+from nerv_jax.ops.borders import UNLABELLED, Borders
+from nerv_jax.train.filling import filled_or_compiled
+from tests.support import L, assert_close, chain, compilations, normal, sequences_in
 
 XS = [normal(n, n, 3) for n in (1, 3, 8, 8, 9, 11, 14, 15, 16)]
 DATA = nj.batch_sequences(XS, XS, batch_size=2)
 NETWORK = chain(L.Bidirectional(L.RNN(3, 4)), L.Dropout(0.2), L.Affine(8, 3))
 KEY = jax.random.key(0)
+BOTH_BORDERS = jax.jit(lambda *given: (Borders.of_whole(*given), Borders.from_flags(*given)))
 needs_native = pytest.mark.skipif(not nj.Tuning().stops_loops_early, reason="needs the native loop")
 
 
@@ -35,8 +39,7 @@ def test_ragged_data_takes_one_program_for_each_use_and_gives_the_same_numbers()
     trainer = made()
     with compilations() as programs:
         first = trainer.init(KEY)
-        assert len(programs) <= 1
-        programs.clear()
+        assert not programs
         state, report = trainer.epoch(first, DATA, DATA)
         predictions = trainer.model(state).predict(XS, batch_size=2)
     assert len(DATA.counts) == len(programs) == 3
@@ -79,6 +82,37 @@ def test_an_epoch_has_the_shapes_that_its_data_announces():
         found = [len(batch.flags) for batch in DATA.epoch(number)]
         assert {length: found.count(length) for length in found} == DATA.counts
     assert [len(DATA.sample(length).flags) for length in DATA.counts] == list(DATA.counts)
+
+
+@given(st.lists(st.integers(0, 5), min_size=4, max_size=4), st.integers(0, 99))
+def test_the_borders_of_whole_sequences_need_no_scan(sizes, seed):
+    flags, is_open = sequence_flags(sizes, 5, 4), normal(seed, 4) > 0
+    assert [len(steps) for _, steps in sequences_in(flags)] == list(filter(None, sizes))
+    assert are_whole(flags) and are_whole(flags | UNLABELLED * (flags > 0))
+    changed = flags.copy()
+    changed.flat[seed % 20] ^= 1 << seed % 4
+    assert not are_whole(changed)
+    for own, general in zip(*map(jax.tree.leaves, BOTH_BORDERS(flags, is_open)), strict=True):
+        np.testing.assert_array_equal(own, general)
+
+
+def test_only_an_unchanged_batch_of_ours_is_taken_for_whole():
+    prepare, (batch,) = made()._objective.prepare, nj.batch_sequences(XS[2:4], XS[2:4])
+    assert prepare(batch).layout.is_whole
+    assert not prepare(nj.Batch(batch.inputs, batch.targets, batch.flags)).layout.is_whole
+    batch.flags[3] = 0
+    assert not prepare(batch).layout.is_whole
+
+
+def test_an_optimisers_state_is_its_own_with_or_without_a_program():
+    params = NETWORK.init(KEY)
+    for optimizer, wanted in ((optax.adam(0.1), 0), (optax.contrib.schedule_free_sgd(), 1)):
+        with compilations() as programs:
+            state = filled_or_compiled(optimizer.init, params)
+        assert len(programs) == wanted
+        expected = jax.jit(optimizer.init)(params)
+        assert_close(state, expected, 0)
+        assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.dtype == b.dtype, state, expected)))
 
 
 def test_validation_data_is_checked_before_the_first_epoch_and_not_used_up():
