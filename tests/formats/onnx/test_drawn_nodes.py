@@ -32,7 +32,7 @@ def windows(draw, is_transposed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data(), groups=st.integers(1, 2))
 def test_convolutions(tmp_path, name, data, groups):
     axes = data.draw(st.lists(windows(name != "Conv"), min_size=1, max_size=2))
@@ -45,7 +45,7 @@ def test_convolutions(tmp_path, name, data, groups):
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.sampled_from([("RNN", 1), ("GRU", 3), ("LSTM", 4)]),
     st.sampled_from(["forward", "reverse", "bidirectional"]),

@@ -141,6 +141,7 @@ def is_original(case):
 
 @pytest.mark.slow
 def test_each_case_passes_or_is_refused_and_each_operator_has_one():
+    pytest.importorskip("onnx", "1.24")  # earlier releases expect some values that are wrong
     counts, operators = outcomes(filter(is_original, cases()))
     assert counts["pass"] > 10 * sum(n for name, n in counts.items() if name.startswith("differ"))
     tested = {node.op_type for case in cases() for node in case.model.graph.node}
