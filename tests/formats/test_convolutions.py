@@ -1,6 +1,8 @@
 """Imports of convolutions and batch norms give the source's outputs, or name what differs."""
 
+import ast
 import os
+import re
 
 import jax
 import numpy as np
@@ -169,16 +171,42 @@ def test_pytorch(name):
         nj.import_weights(chain(*wrong), theirs)
 
 
-def test_bare_weights_are_folded_by_their_numbers_or_as_told():
+def proposed(network, weights, **options):
+    with pytest.raises(errors.ParamError, match="does not tell where its batch norms") as caught:
+        nj.import_weights(network, weights, **options)
+    return ast.literal_eval(re.search(r"names=({.*})", str(caught.value))[1])
+
+
+def test_a_list_of_bare_weights_may_hide_an_activation_before_its_norm():
+    modules = nn.ModuleList([conv(), nn.BatchNorm1d(4)])
+    theirs = Net(lambda m, x: m.all[1](m.all[0](x).relu()), all=modules)
+    network, weights = nj.sequential(it=CENTRED, relu=ReLU()), theirs.state_dict()
+    assert proposed(network, weights, strict=False) == {"it": "all.0+all.1"}
+    network = nj.sequential(it=CENTRED, relu=ReLU(), norm=NORM)
+    assert_close(imported(network, weights, names={"norm": "all.1"}), outputs(theirs), 1e-4)
+
+
+def test_a_proposal_for_norms_before_cells_is_taken():
+    theirs = Net(
+        lambda m, x: m.all[1](m.all[0](x).permute(2, 0, 1))[0].permute(1, 2, 0),
+        all=nn.ModuleList([nn.BatchNorm1d(4), nn.GRU(4, 2, 2, bidirectional=True)]),
+    )
+    network, weights = chain(*[Bidirectional(GRU(4, 2))] * 2), theirs.state_dict()
+    names = proposed(network, weights)
+    assert_close(imported(network, weights, names=names), outputs(theirs), 1e-4)
+
+
+def test_bare_weights_are_folded_only_as_told():
     listed = in_turn(conv(), nn.BatchNorm1d(4), nn.ReLU(), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 1))
     network = chain(CENTRED, ReLU(), Conv1d(4, 4, 1))
-    assert_close(imported(network, listed.state_dict()), outputs(listed), 1e-4)
+    names = proposed(network, listed.state_dict())
+    assert names == {"layer1": "all.0+all.1", "layer3": "all.3+all.4"}
+    assert proposed(network, listed.state_dict(), names={"layer1": names["layer1"]}) == names
+    assert_close(imported(network, listed.state_dict(), names=names), outputs(listed), 1e-4)
 
     named = Net(lambda m, x: m.bn1(m.conv1(x)), conv1=conv(), bn1=nn.BatchNorm1d(4))
     network, weights = nj.sequential(it=CENTRED), named.state_dict()
-    with pytest.warns(errors.NervWarning, match=r"'conv1\+bn1'") as caught:
-        assert_close(imported(network, weights), outputs(named), 1e-4)
-    assert caught[0].filename == __file__
+    assert proposed(network, weights) == {"it": "conv1+bn1"}
     assert_close(imported(network, weights, names={"it": "conv1+bn1"}), outputs(named), 1e-4)
     with pytest.raises(errors.ParamError, match="'bn1' cannot be folded into 'conv1'"):
         nj.import_weights(network, weights, names={"it": "bn1+conv1"})

@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from nerv_jax.errors import NervWarning, ParamError
+from nerv_jax.errors import ParamError
 from nerv_jax.formats.flow import CELL, CODE, WEIGHTS, Flow
 from nerv_jax.formats.frameworks.layouts import Module, Settings, Weights
 
@@ -52,11 +51,27 @@ def batch_norm(
 
 
 class Folded(NamedTuple):
-    """A source without the norms that its other modules took in, and `names` to match."""
+    """A source without the norms that its other modules took in, and `names` to match.
+
+    Attributes:
+        guesses: for each module that took a norm in by its name alone, how `names` would say so.
+    """
 
     modules: list[Module]
     flow: Flow
     names: dict[str, str]
+    guesses: dict[str, str]
+
+    def check_no_guess(self, taken: Iterable[tuple[str, Module]], names: Mapping[str, str]) -> None:
+        """Refuse a guess among the modules that our layers have `taken`."""
+        if told := {x: self.guesses[own.name] for x, own in taken if own.name in self.guesses}:
+            proposal = {**names, **told}
+            raise ParamError(
+                "The source does not tell where its batch norms lie. If each '+' here joins two "
+                f"modules that run in this order with nothing between, give names={proposal}. "
+                "A norm that lies elsewhere, as between an activation and a convolution, needs a "
+                "layer of its own, Conv1d(dim, dim, 1, groups=dim), which names= pairs with it."
+            )
 
 
 def folded(
@@ -64,7 +79,7 @@ def folded(
 ) -> Folded:
     """Fold each norm whose neighbour is known, unless one of our `layers` stands for it."""
     if not any(module.is_batch_norm for module in modules):
-        return Folded(modules, flow, dict(names))
+        return Folded(modules, flow, dict(names), {})
     plan = _Folding(modules, flow)
     norms = {module.name: module for module in modules if module.is_batch_norm}
     plain = dict(names)
@@ -84,13 +99,16 @@ def folded(
     free = [norm for norm in reversed(free) if not plan.fold_ahead(norm)]
     for norm in () if flow.outputs else free:
         plan.fold_by_name(norm)
-    return Folded(list(plan.modules.values()), plan.flow, plain)
+    guesses = {name: "+".join(plan.paths[name]) for name in plan.guessed}
+    return Folded(list(plan.modules.values()), plan.flow, plain, guesses)
 
 
 class _Folding:
     def __init__(self, modules: list[Module], flow: Flow) -> None:
         self.modules = {module.name: module for module in modules}
         self.flow = Flow(list(flow.steps), list(flow.outputs))
+        self.paths = {module.name: [module.path] for module in modules}  # with its norms, in order
+        self.guessed: set[str] = set()
         self._calls, self._readers = defaultdict(list), defaultdict(list)
         for number, step in enumerate(flow.steps):
             if step.does in (WEIGHTS, CELL):
@@ -118,30 +136,27 @@ class _Folding:
             return False
         return self._fold(norm, self._called(sorted(self._readers[calls[0]])), is_before=True)
 
-    def fold_by_name(self, norm: Module) -> bool:
-        """Where no flow tells: the neighbour in a numbered list, or the layer of its number."""
+    def fold_by_name(self, norm: Module) -> None:
+        """Where no flow tells: into the neighbour in a numbered list, or the layer of its number.
+
+        Any function may lie between the two, so this serves only to propose `names`.
+        """
         steps = self.flow.steps
         if any(steps[x.inputs[0]].does != CODE for x in steps if x.name == norm.name and x.inputs):
-            return False
+            return
+        choices = []
         if listed := re.fullmatch(r"(|.*[./])([0-9]{1,9})", norm.path):
-            for shift in -1, 1:
-                beside = self._at(f"{listed[1]}{int(listed[2]) + shift}")
-                if self._fold(norm, beside, is_before=shift > 0):
-                    return True
+            choices = [(self._at(f"{listed[1]}{int(listed[2]) + n}"), n > 0) for n in (-1, 1)]
         alike = defaultdict(list)
         for module in self.modules.values():
             if _numbers(module) == _numbers(norm) and _followed(module, norm):
                 alike[len(_parents(module) & _parents(norm))].append(module)
-        if len(nearest := alike[max(alike, default=0)]) != 1:
-            return False
-        warnings.warn(
-            f"The source does not tell where the batch norm {norm.title} lies, so it is taken to "
-            f"follow {nearest[0].title} with nothing between. If it does, say so in names=, with "
-            f"'{nearest[0].path}+{norm.path}' for that layer.",
-            NervWarning,
-            stacklevel=5,
-        )
-        return self._fold(norm, nearest, is_before=False)
+        if len(nearest := alike[max(alike, default=0)]) == 1:
+            choices.append((nearest, False))
+        for takers, is_before in choices:
+            if self._fold(norm, takers, is_before=is_before):
+                self.guessed.update(module.name for module in takers)
+                return
 
     def _at(self, path: str) -> list[Module]:
         return [own for own in self.modules.values() if own.path == path and not own.level]
@@ -161,6 +176,9 @@ class _Folding:
             settings = {**module.settings, "unknown": unknown, "batch_norm": norm.path}
             self.modules[module.name] = dataclasses.replace(
                 module, ids=module.ids + norm.ids, readings=own, settings=settings
+            )
+            self.paths[module.name].insert(
+                0 if is_before else len(self.paths[module.name]), norm.path
             )
         del self.modules[norm.name]
         for call in self._calls[norm.name]:

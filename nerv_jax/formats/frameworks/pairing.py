@@ -49,10 +49,11 @@ def pair(
     excluded.check_used([*network.param_shapes, *network.layers, *their_ids, *steps])
     found = _modules(source, strict)
     modules = [m for m in found if not excluded.covers(m.name, *m.ids)]
-    their_flow = source.flow
+    folded = batch_norms.Folded(modules, source.flow, dict(names), {})
     if function == "import_weights":
-        modules, their_flow, names = batch_norms.folded(modules, their_flow, names, network.layers)
-    pairs = matching.match(chosen_parts(network, names, excluded), modules, names)
+        folded = batch_norms.folded(modules, source.flow, names, network.layers)
+    pairs = matching.match(chosen_parts(network, names, excluded), folded.modules, folded.names)
+    folded.check_no_guess(((part.layer, module) for part, module in pairs.items()), names)
     for part, module in pairs.items():
         agreement.check_settings(part, module, strict=strict)
 
@@ -65,12 +66,12 @@ def pair(
     theirs = [id for id in unused if id not in excused and not excluded.covers(id)]
     theirs = within_model(theirs, pairs.values()) if source.modules is None else theirs
     if not pairs or (strict and (ours or theirs)):
-        spare = [module for module in modules if module.ids[0] not in taken]
+        spare = [module for module in folded.modules if module.ids[0] not in taken]
         error = refusal(function, ours, theirs, spare)
         raise error if pairs else ParamError(f"No weight at all has a counterpart: {error}")
     if strict:
         by_name = {part.name: module.name for part, module in pairs.items()}
-        agreement.check_flows(flow, their_flow, by_name, excluded)
+        agreement.check_flows(flow, folded.flow, by_name, excluded)
     return Pairing(pairs, missing, unused)
 
 
