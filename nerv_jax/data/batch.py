@@ -11,7 +11,7 @@ import numpy as np
 from nerv_jax.data.picture import flags_html
 from nerv_jax.errors import DataError
 from nerv_jax.graph.connections import INPUT
-from nerv_jax.graph.padding import sequence_flags
+from nerv_jax.graph.padding import sequence_flags, unmasked
 from nerv_jax.graph.wiring import TIME
 from nerv_jax.ops.borders import SEQ_NORM, UNLABELLED
 
@@ -136,4 +136,4 @@ def _arrays(values: Any) -> tuple[Any, ...]:
 
 
 def _array(value: Any) -> Any:
-    return value if isinstance(value, jax.Array) else np.asarray(value)
+    return value if isinstance(value, jax.Array) else unmasked(value)

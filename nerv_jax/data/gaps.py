@@ -1,18 +1,20 @@
 """Targets that are to be ignored: an id of the user's choice, or among real values NaN."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from nerv_jax.data.batch import Batch
-from nerv_jax.errors import DataError
+from nerv_jax.errors import DataError, check_kind
 from nerv_jax.graph.padding import first_gap
 from nerv_jax.ops.borders import UNLABELLED
 
 
 def with_gaps(targets: Sequence[Any], ignore: float | None, *, per_frame: bool = True) -> Any:
     """The targets of each sequence, checked. Real values that are ignored become NaN."""
+    check_kind("ignore", ignore, Real | None, "a number, such as -100 or np.nan")
     is_real, is_nan = isinstance(ignore, float | np.floating), ignore != ignore
     if not is_nan and (gap := first_gap(targets, per_frame=per_frame)):
         raise DataError(
@@ -29,7 +31,8 @@ def with_gaps(targets: Sequence[Any], ignore: float | None, *, per_frame: bool =
             f"ignore={ignore!r} is for labels that are integer ids, and these are not. For real "
             "values give ignore=np.nan, or the float that marks a missing one, such as -999.0."
         )
-    return targets if are_ids else [np.where(x == ignore, np.nan, x) for x in targets]
+    mark = float(ignore)  # so that it is rounded as the targets were
+    return targets if are_ids else [np.where(x == mark, np.nan, x) for x in targets]
 
 
 def ignored(targets: np.ndarray, ignore: float, lead: int) -> np.ndarray:

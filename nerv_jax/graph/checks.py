@@ -9,7 +9,7 @@ import numpy as np
 
 from nerv_jax.errors import DataError, listing, nearest
 from nerv_jax.graph.connections import INPUT, End, Feed
-from nerv_jax.graph.padding import sequence_flags
+from nerv_jax.graph.padding import sequence_flags, unmasked
 from nerv_jax.graph.run import Chunk
 from nerv_jax.graph.schedule import Schedule
 from nerv_jax.graph.wiring import TIME, Wiring
@@ -33,7 +33,7 @@ def as_chunk(
                 "for outputs that do not need it."
             )
         value = inputs[end.port]
-        arrays[end.port] = value if isinstance(value, jax.Array) else np.asarray(value)
+        arrays[end.port] = value if isinstance(value, jax.Array) else unmasked(value)
     if flags is not None and not isinstance(flags, Mapping):
         flags = _with_free_labels(wiring, schedule, arrays, flags)
     by_axis = _flags_by_axis(wiring, schedule, arrays, flags)

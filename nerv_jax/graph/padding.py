@@ -1,6 +1,7 @@
 """Ragged sequences as padded arrays, in a bounded number of shapes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -81,15 +82,26 @@ def as_sequences(sequences: Sequence[Any], what: str) -> list[np.ndarray]:
 
 
 def as_array(sequence: Any) -> np.ndarray:
-    """With NaN for what is masked or None. What is no array of numbers has the type object."""
+    """With NaN for each gap. What is no array of numbers has the type object."""
     try:
-        if isinstance(sequence, np.ma.MaskedArray) and sequence.mask.any():
-            return np.where(sequence.mask, np.nan, sequence.data)
-        array = np.asarray(sequence)
-        has_gaps = array.dtype == object and any(x is None for x in array.flat)
-        return array.astype(float) if has_gaps else array
+        return unmasked(sequence)
     except (TypeError, ValueError):  # its parts differ in length, or are no numbers
         return np.array(None)
+
+
+def unmasked(values: Any) -> np.ndarray:
+    """`np.asarray`, with NaN for what is masked, None or pandas's NA."""
+    if isinstance(values, list | tuple) and values and np.ma.isMaskedArray(values[0]):
+        values = np.ma.stack(values)
+    if np.ma.is_masked(values):
+        return np.where(values.mask, np.nan, values.data)
+    array = np.asarray(values)
+    if array.dtype != object:
+        return array
+    # As from a table whose columns differ in type.
+    cells = [np.nan if type(x).__name__ in ("NoneType", "NAType") else x for x in array.flat]
+    are_numbers = all(isinstance(x, Real | np.bool_) for x in cells)
+    return np.reshape(cells, array.shape) if are_numbers else array
 
 
 def first_gap(column: Sequence[Any], *, per_frame: bool = True) -> tuple[int, str] | None:

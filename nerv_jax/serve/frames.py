@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from nerv_jax.errors import DataError, UsageError
+from nerv_jax.graph.padding import unmasked
 from nerv_jax.serve.outline import Input
 
 # Outputs `[time, batch, dim]`, and how many of their frames are real in each row.
@@ -79,7 +80,7 @@ def joined(parts: Sequence[Part], kinds: Sequence[Any]) -> Part:
 def _shaped(given: Input, value: Any, rows: tuple[int, ...]) -> np.ndarray:
     what, lead = f"Input {given.port + 1}", int(bool(given.axis))
     try:
-        x = np.asarray(value)
+        x = unmasked(value)
     except jax.errors.TracerArrayConversionError:
         raise UsageError(
             "A stream keeps its state on the host, so it cannot run under jit, grad or vmap. "

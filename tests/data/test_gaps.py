@@ -107,12 +107,34 @@ def test_a_function_of_frames_and_classes_from_a_table_may_have_gaps():
         ([1.5, None, 2.0], np.nan),
         (np.ma.masked_equal([1.5, 0, 2], 0), np.nan),
         (np.ma.masked_equal([1, 0, 2], 0), float("nan")),
+        (list(np.ma.masked_equal([[1.5], [0], [2]], 0)), np.nan),
+        ([1.5, type("NAType", (), {})(), 2], np.nan),
         ([1.5, -999, 2], -999.0),
+        (np.float32([1.5, -99.9, 2]), np.float64(-99.9)),
     ],
 )
 def test_other_marks_of_a_gap(target, ignore):
     (batch,) = nj.batch_sequences(INPUTS[2:3], [target], ignore=ignore)
     assert batch.mask[:4, 0].tolist() == [True, False, True, False]
+
+
+def test_a_table_may_mix_booleans_and_numbers_but_no_text():
+    table = np.array([[1.5, True], [2, np.False_]], object)
+    (batch,) = nj.batch_sequences([table])
+    assert batch.inputs[0][:2, 0].tolist() == [[1.5, 1], [2, 0]]
+    with pytest.raises(DataError, match="no sequence of numbers"):
+        nj.batch_sequences([[[1.5, None], [2, "3"]]])
+
+
+def test_what_lies_under_a_mask_is_never_read():
+    x, target = INPUTS[0][:, None], np.ma.masked_invalid(with_holes(0, 5, 1, 3))
+    target.data[target.mask] = -999
+    found = trainer().evaluate(PARAMS, [nj.Batch(x, target)])
+    assert_close(found.loss, np.square(OUTPUTS([x[:, 0]])[0] - target[:, 0]).mean())
+
+    model, holed = nj.Model(chain(*BODY), PARAMS), np.ma.masked_equal(x, x[3, 0, 1])
+    for y in model.network.apply(PARAMS, [holed])[0][0][:, 0], model.stream()(holed[:, 0]):
+        assert np.isnan(y).all(axis=1).tolist() == [False, False, False, True, True]
 
 
 @pytest.mark.parametrize("name", BATCHERS)
