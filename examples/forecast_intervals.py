@@ -18,7 +18,7 @@ rng = np.random.default_rng(0)
 with (folder / "sales.csv").open("w", newline="") as file:
     table = csv.writer(file)
     table.writerow(["shop", "day", "offer", "sales"])
-    for shop in range(600):
+    for shop in range(2000):
         size, mood = rng.uniform(50, 500), 0.0
         for day in range(rng.integers(100), 160):
             offer, mood = int(rng.random() < 0.15), 0.85 * mood + rng.normal(0, 0.05)
@@ -54,9 +54,9 @@ inputs = [np.c_[shop.filled, shop.known[: len(shop.filled)]][:-1] for shop in sh
 data = nj.batch_sequences(inputs, [shop.values[1:] for shop in shops], 16, ignore=np.nan)
 
 network = nj.sequential(gru=L.GRU(10, 32), out=L.Affine(32, 5), loss=L.QuantileLoss())
-schedule = nj.optim.EpochSchedule(decay_after=18, decay_divisor=1.5)
+schedule = nj.optim.EpochSchedule(decay_after=6, decay_divisor=1.6)
 trainer = nj.Trainer(network, nj.optim.adam(0.01), schedule=schedule)
-model = trainer.model(trainer.fit(trainer.init(jax.random.key(0)), data, epochs=25)[0])
+model = trainer.model(trainer.fit(trainer.init(jax.random.key(0)), data, epochs=15)[0])
 
 # Each drawn figure goes back into the input's first column, beside the known ones.
 known, past = [shop.known for shop in shops], [shop.filled for shop in shops]
