@@ -106,7 +106,7 @@ def beam_search(
 
 def _fewer(search: Search, slots: int) -> int:
     """The next smaller batch, or 0 if there is none. Each size costs a compilation."""
-    return slots // 4 if search.narrows and slots // 4 >= _FEWEST_SLOTS else 0
+    return slots // 4 if slots >= max(search.narrows_from, 4 * _FEWEST_SLOTS) else 0
 
 
 def _slots(tree: Any, kept: np.ndarray) -> Any:

@@ -27,7 +27,8 @@ class Search:
             and Marian. "refill", Paddle's: each open one offers its `beam` best words, those that
             end take no place, and they are forgotten if they rank below all that stay open.
             "sample": each place draws its own words, among the `top_k` best.
-        narrows: go on with a smaller batch, compiled anew, when most sequences have finished.
+        narrows_from: a batch of at least so many slots goes on as a smaller one, compiled anew,
+            when most sequences have finished.
     """
 
     models: tuple[Stepwise, ...]
@@ -39,7 +40,7 @@ class Search:
     only_best: bool = False
     rule: str = "shrink"
     top_k: int | None = None
-    narrows: bool = True
+    narrows_from: int = 0
 
 
 class Candidates(NamedTuple):

@@ -1,5 +1,6 @@
 """`generate`: the search, for any network that feeds its own output back."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,7 +21,8 @@ from nerv_jax.layers.base import Params
 from nerv_jax.model import Model
 
 _SHORTEST = 16
-_LEAST_WORK = 10**8  # multiply-adds a step, below which a smaller batch hardly repays compiling
+_LEAST_WORK = 4 * 10**10  # multiply-adds in all, that repay compiling for a smaller batch
+_USUAL_STEPS = 100
 
 
 def generate(
@@ -95,11 +97,13 @@ def generate(
     if end is not None and classes and end >= classes:
         raise UsageError(f"end is {end}, but the model chooses among {classes} ids.")
     rule = "sample" if temperature else "shrink"
-    work = int(batch_size) * int(beam) * sum(x.size for x in model.device_params.values())
+    batches = 1 + max(map(operator.length_hint, (*sources, prompts))) // batch_size
+    steps = batches * min(max_length, _USUAL_STEPS)
+    work = int(steps) * int(beam) * sum(x.size for x in model.device_params.values())  # of a slot
     search = Search(
         (decoder,), (1.0,), int(beam), None if end is None else int(end),
         only_best=not n_best and not temperature, rule=rule, top_k=top_k,
-        narrows=work >= _LEAST_WORK,
+        narrows_from=_narrowing(int(batch_size), work),
     )  # fmt: skip
     results: dict[int, Any] = {}
     for chosen, task in tasks(decoder, sources, start, prompts, max_length, batch_size, seed):
@@ -115,6 +119,13 @@ def generate(
             ]
             results[index] = pairs if n_best else pairs[0][0]
     return [results[index] for index in range(len(results))]
+
+
+def _narrowing(slots: int, work: int) -> int:
+    """`Search.narrows_from`, as one of few values, since each has its own programs."""
+    while slots and slots * work >= _LEAST_WORK:
+        slots //= 4
+    return slots + 1
 
 
 def tasks(

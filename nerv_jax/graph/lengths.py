@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable, Mapping
 
 from nerv_jax.graph.wiring import Wiring
+from nerv_jax.layers.attention import Attention
 from nerv_jax.layers.base import Layer
 from nerv_jax.layers.linear import Embedding
 from nerv_jax.layers.recurrent import GRU, LSTM, RNN, Bidirectional
 
 # Rough seconds in training. Without gradients all are about a third as many, so they serve too.
-_COMPILING = 1.5
-_A_VALUE, _A_WEIGHT, _A_PAIR = 4e-9, 6e-11, 1e-9
+_COMPILING = 0.5  # for each layer
+_A_VALUE, _A_WEIGHT = 4e-9, 6e-11
 USUAL_PASSES = 8  # over data that is evaluated
 
 
@@ -36,7 +37,7 @@ def shared_lengths(
     kept = [max(counts)]
     while True:
         more = min(([*kept, length] for length in sorted(counts)), key=total)
-        if total(kept) - total(more) < _COMPILING:
+        if total(kept) - total(more) < _COMPILING * max(len(wiring.layers), 2):
             return padded(kept)
         kept = more
 
@@ -49,9 +50,15 @@ def _seconds_a_slot(wiring: Wiring) -> Callable[[int], float]:
         s for layer in framed if not _skips_weights(layer) for s in layer.param_specs().values()
     )
     weights = sum(math.prod(spec.shape) for spec in specs)
-    # As in attention, each frame may meet all of another sequence.
-    pairs = sum(p.width or 1 for layer in framed for p in layer.input_ports() if p.kind == "whole")
-    return lambda steps: steps * (_A_VALUE * values + _A_WEIGHT * weights + _A_PAIR * pairs * steps)
+    pairs = sum(map(_seconds_a_pair, framed))
+    return lambda steps: steps * (_A_VALUE * values + _A_WEIGHT * weights + pairs * steps)
+
+
+def _seconds_a_pair(layer: Layer) -> float:
+    """As in attention, each frame may meet each of another sequence."""
+    width = sum(port.width or 1 for port in layer.input_ports() if port.kind == "whole")
+    is_product = isinstance(layer, Attention) and layer.score == "dot"
+    return width * (2 * _A_WEIGHT if is_product else _A_VALUE / 2)
 
 
 def _skips_weights(layer: Layer) -> bool:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.optim.rows import Rows, is_rows
 from nerv_jax.optim.rule import Rule, check_settings
 
@@ -69,4 +70,5 @@ def _rule(rate: optax.ScalarOrSchedule, clip_norm: float | None, steps: list[Any
         )
         return updates, _State(optax.safe_increment(state.steps), inner)
 
-    return Rule(init, update, learning_rate=current_rate, takes_rows=not steps)
+    reported = CachedJit(current_rate) if callable(rate) else current_rate
+    return Rule(init, update, learning_rate=reported, takes_rows=not steps)

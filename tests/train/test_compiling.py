@@ -31,7 +31,9 @@ def made():
     def loss(outputs, targets, _):
         return ((outputs - targets) ** 2).sum(-1)
 
-    return nj.Trainer(NETWORK, optax.sgd(0.01, 0.9), loss=loss, progress=False)
+    return nj.Trainer(
+        NETWORK, nj.optim.sgd(optax.cosine_decay_schedule(0.01, 20)), loss=loss, progress=False
+    )
 
 
 @needs_native
@@ -42,7 +44,7 @@ def test_ragged_data_takes_one_program_for_each_use_and_gives_the_same_numbers()
         assert not programs
         state, report = trainer.epoch(first, DATA, DATA)
         predictions = trainer.model(state).predict(XS, batch_size=2)
-    assert len(DATA.counts) == len(programs) == 3
+    assert len(DATA.counts) == 3 and len(programs) == 4  # with one for the rate that is reported
     # A plain list is never padded further.
     apart, expected = trainer.epoch(first, list(DATA), list(DATA))
     assert_close(state.params, apart.params)
@@ -52,7 +54,7 @@ def test_ragged_data_takes_one_program_for_each_use_and_gives_the_same_numbers()
 
 @needs_native
 def test_a_run_that_gains_shapes_resumes_bit_for_bit(monkeypatch, tmp_path):
-    monkeypatch.setattr(lengths, "_COMPILING", 3e-6)
+    monkeypatch.setattr(lengths, "_COMPILING", 1e-6)
     chosen = [shared_lengths(NETWORK.wiring, DATA.counts, 2, passes) for passes in (1, 2)]
     assert [len(set(own.values())) for own in chosen] == [1, 2]
     trainer, states = made(), []
