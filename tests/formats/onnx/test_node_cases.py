@@ -135,8 +135,8 @@ def outcomes(chosen):
 
 
 def is_original(case):
-    """The others repeat one, with its operator spelt out in simpler ones."""
-    return "_expanded" not in case.name
+    """The others repeat one in simpler operators, of which only those on sequences are new."""
+    return "_expanded" not in case.name or "sequence" in case.name
 
 
 @pytest.mark.slow
