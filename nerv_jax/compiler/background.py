@@ -1,8 +1,9 @@
 """Work for an idle core. Compilers release the GIL, so Python traces the next program meanwhile."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,12 +11,17 @@ _pending: ContextVar[list[Future[Any]] | None] = ContextVar("pending", default=N
 
 
 def started(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """On a thread of its own, so that no pool outlives the work or has to survive a fork."""
-    worker = ThreadPoolExecutor(1, "nerv-jax-compiler")
-    try:
-        return worker.submit(function, *arguments)
-    finally:
-        worker.shutdown(wait=False)
+    """On a thread of its own. A pool would take no work once the main thread has ended."""
+    work: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            work.set_result(function(*arguments))
+        except BaseException as error:
+            work.set_exception(error)
+
+    threading.Thread(target=run, name="nerv-jax-compiler", daemon=False).start()
+    return work
 
 
 def needed(work: Future[Any]) -> None:

@@ -173,3 +173,20 @@ def test_processes_share_the_cache_and_a_later_one_compiles_nothing(place):
     for entry in place.iterdir():
         entry.write_bytes(entry.read_bytes()[::-1])
     assert at_once(1)[0][0] == result
+
+
+def test_a_thread_that_outlives_the_main_one_still_compiles():
+    script = """
+import threading
+from nerv_jax.compiler.cached import CachedJit
+
+def serve():
+    threading.main_thread().join()
+    print(CachedJit(lambda x: x + 1)(2))
+
+threading.Thread(target=serve).start()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "3\n", done.stderr
