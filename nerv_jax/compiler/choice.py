@@ -1,14 +1,13 @@
 """Chooses a loop's back end."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.compiler import portable
+from nerv_jax.compiler import background, portable
 from nerv_jax.compiler.plan import Plan, TwoLoops, plan
 from nerv_jax.compiler.step import Builder, Step, Value, cut
 from nerv_jax.compiler.tuning import Tuning
@@ -69,8 +68,8 @@ def _passes_check(target: Target) -> bool:
 
     try:
         # In a thread of its own, since this one is in the midst of a trace.
-        with ThreadPoolExecutor(1) as pool:
-            native, expected = pool.submit(lambda: jax.device_get(jax.jit(both)(*arrays))).result()
+        work = background.started(lambda: jax.device_get(jax.jit(both)(*arrays)))
+        native, expected = work.result()
     except Exception:  # whatever went wrong, the portable loop is there
         return False
     return all(np.allclose(a, b, atol=1e-4) for a, b in zip(native, expected, strict=True))
