@@ -93,7 +93,7 @@ class Conv1d(TapLayer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("size", "groups", "dilation"):
+        for name in ("dim_in", "dim_out", "size", "groups", "dilation"):
             check_count(f"The {name} of Conv1d", getattr(self, name))
         check_kind("Conv1d's causal", self.causal, bool, "True or False")
         if self.dim_in % self.groups or self.dim_out % self.groups:

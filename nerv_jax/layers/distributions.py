@@ -36,6 +36,8 @@ class Distribution(LossOfValues):
 
     def quantiles(self, prediction: Any, levels: Sequence[float]) -> np.ndarray:
         """`[len(levels), ..., dim]`: the predicted quantiles, such as an interval's two ends."""
+        if isinstance(prediction, list) and len(set(map(np.shape, prediction))) > 1:
+            raise DataError("The predictions differ in length. Give each sequence's by itself.")
         prediction, scores = np.asarray(prediction), _scores(levels)
         if prediction.shape[-1:] != (self.parts * self.dim,):
             raise DataError(

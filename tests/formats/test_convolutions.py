@@ -115,6 +115,18 @@ CASES = {
         [CAUSAL],
         "padding",
     ),
+    "flipped": (
+        lambda: Net(lambda m, x: m.c(F.pad(x.flip(2), (2, 0))).flip(2), c=conv(padding=0)),
+        None,
+        [CAUSAL],
+        "frames in reverse order",
+    ),
+    "flipped back": (
+        lambda: Net(lambda m, x: m.c(m.p(x.flip(2)).flip(2)), p=nn.Conv1d(4, 4, 1), c=conv()),
+        [Conv1d(4, 4, 1), CENTRED],
+        [Conv1d(4, 4, 1), CAUSAL],
+        "Give it causal=False",
+    ),
     "stride": (lambda: in_turn(conv(stride=2)), None, [CENTRED], "stride=2"),
     "transposed": (
         lambda: in_turn(nn.ConvTranspose1d(4, 4, 3, 1, 1)),

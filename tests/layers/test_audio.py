@@ -213,6 +213,7 @@ def test_a_centred_layer_refuses_a_cut_sequence():
     ("make", "message"),
     [
         (lambda: L.Conv1d(4, 6, 3, groups=4), "among 4 groups"),
+        (lambda: L.Conv1d(None, 6, 3), "dim_in of Conv1d"),
         (lambda: L.Conv1d(4, 6, 0), "size of Conv1d"),
         (lambda: L.Conv1d(4, 6, 3, dilation=1.5), "dilation of Conv1d"),
         (lambda: L.Conv1d(4, 6, 3, causal="same"), "True or False"),

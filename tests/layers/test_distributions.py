@@ -68,3 +68,8 @@ def test_skewed_quantiles_are_kept():
 def test_refusals(call, message):
     with pytest.raises((UsageError, DataError), match=message):
         call()
+
+
+def test_ragged_predictions_are_refused():
+    with pytest.raises(DataError, match="Give each sequence's by itself"):
+        L.GaussianLoss().quantiles([np.ones((3, 2)), np.ones((2, 2))], [0.5])

@@ -167,6 +167,7 @@ class _Reader:
         steps: dict[Any, int] = {}
         pairs = set()  # the nodes whose value is `(frames, more)`
         states: set[Any] = set()  # those whose value is an LSTM's `(h, c)`
+        flipped: set[Any] = set()  # those whose frames may be in reverse order
         axes: dict[Any, Axes] = {}
         for node in graph.nodes:
             inputs = [steps[own] for own in node.all_input_nodes]
@@ -180,6 +181,8 @@ class _Reader:
                 node.meta[_CONSTANT] = any(constants[:1])
             name = _joined(path, node.target if node.op == "call_module" else node.name)
             is_about = word == "size" or (word == "getattr" and node.args[1] in _DESCRIPTIONS)
+            if not is_about and flipped.isdisjoint(node.all_input_nodes) == (word == "flip"):
+                flipped.add(node)
             if node.op == "placeholder" or not inputs or is_about:
                 steps[node] = self.flow.add(start if node.op == "placeholder" else CODE, "")
             elif node.op == "call_module":
@@ -189,6 +192,9 @@ class _Reader:
                         "an initial state", f"{name}/initial_state", inputs[0]
                     )
                 steps[node] = self._leaf(leaf, name, inputs[0], given)
+                if node in flipped and _covered_class(leaf) == "Conv1d" and leaf.kernel_size[0] > 1:
+                    does = "a convolution of frames in reverse order"
+                    steps[node] = self.flow.add(does, f"{name}/order", steps[node])
                 pairs |= {node} if _covered_class(leaf) in _CELLS else set()
             elif word == "getitem" and node.args[0] in pairs | states and node.args[1] == 0:
                 steps[node] = inputs[0]
