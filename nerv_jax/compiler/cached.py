@@ -5,24 +5,29 @@ processor in its key, and never repairs an entry.
 """
 
 import contextlib
+import copyreg
 import functools
+import hashlib
 import json
 import os
 import platform
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import jax
 import jaxlib
+import numpy as np
 from jax.experimental import serialize_executable
 from jax.extend import core
 from llvmlite import binding as llvm
 
 from nerv_jax.compiler import background
+from nerv_jax.compiler.opening import inner_functions
 from nerv_jax.files import cache
+from nerv_jax.params.trees import is_key
 
 # Such a call holds an address in this process.
 _CALLS_PYTHON = re.compile(r"custom_call @\w*(callback|CustomSPMDPartitioning)")
@@ -32,6 +37,14 @@ _DEBUGGING = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 
 with jax.core.eval_context():
     _NO_TRACE = core.find_top_trace(())
+
+
+def _usual_layout() -> Any:
+    return getattr(jax.typeof(0), "layout", None)
+
+
+if _usual_layout():  # JAX 0.12 knows it by identity, which a program loses on its way to the disk
+    copyreg.pickle(type(_usual_layout()), lambda _: (_usual_layout, ()))
 
 
 class CachedJit:
@@ -96,8 +109,12 @@ def _key(traced: Any, lowered: Any, place: tuple[Any, ...]) -> str | None:
         return None
     if _CALLS_PYTHON.search(text := lowered.as_text()):
         return None
+    constants = list(_constants(traced.jaxpr, set()))
+    if any(isinstance(constant, jax.Ref) for constant in constants):
+        return None
     return cache.key_of(
         text,
+        list(map(_digest, constants)),  # newer releases of JAX keep them beside the text
         traced.jaxpr.in_avals,
         traced.jaxpr.out_avals,
         [where and (where, _ids(where)) for where in place],
@@ -106,6 +123,23 @@ def _key(traced: Any, lowered: Any, place: tuple[Any, ...]) -> str | None:
         (jax.__version__, jaxlib.__version__, os.environ.get("XLA_FLAGS")),
         sorted(item for item in settings.items() if _COMPILER_SETTING.search(item[0])),
     )
+
+
+def _constants(function: Any, seen: set[int]) -> Iterator[Any]:
+    """The numbers and arrays that are written into a jaxpr, at any depth."""
+    seen.add(id(function))
+    jaxpr = getattr(function, "jaxpr", function)
+    yield from getattr(function, "consts", ())
+    atoms = (*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars))
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for inner in (inner for equation in jaxpr.eqns for inner in inner_functions(equation)):
+        if id(inner) not in seen:
+            yield from _constants(inner, seen)
+
+
+def _digest(constant: Any) -> bytes:
+    values = jax.random.key_data(constant) if is_key(constant) else constant
+    return hashlib.sha256(np.asarray(values).tobytes()).digest()
 
 
 @functools.cache
@@ -127,7 +161,9 @@ def _ids(where: Any) -> list[int]:
 def _compiled(lowered: Any, key: str | None) -> Any:
     if key and (entry := cache.read(key)):
         with contextlib.suppress(Exception):  # whatever XLA refuses, it can compile again
-            return _loaded(lowered, entry)
+            loaded = _loaded(lowered, entry)
+            if jax.tree.leaves(loaded.args_info) == jax.tree.leaves(lowered.args_info):
+                return loaded
     compiled = lowered.compile()
     if key:
         with contextlib.suppress(Exception):  # not every program and device can be written out

@@ -105,34 +105,35 @@ class Stacker:
         self, batches: Iterable[CheckedBatch], widening: Widening, is_watched: bool
     ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
         """Each stack, and its batches as they came."""
-        seconds = _WATCHED_SECONDS if is_watched else _CALL_SECONDS
+        wanted, before = _WATCHED_SECONDS if is_watched else _CALL_SECONDS, 0
+        for like, group in self._groups(batches, widening):
+            started = time.perf_counter()
+            yield self.stacked(like, group), group
+            # The caller has sent this stack, and waited for the one before it.
+            if self._adapts and before:
+                fitting = int(before * wanted / (time.perf_counter() - started))
+                least = max(self._limit // 2, _LEAST_BATCHES)  # the wait may have been to compile
+                self._limit = min(max(fitting, least), 4 * self._limit, self._most)
+            before = len(group)
+
+    def _groups(
+        self, batches: Iterable[CheckedBatch], widening: Widening
+    ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
         group: list[CheckedBatch] = []
         like: Any = None
         for batch in batches:
             shaped = widening.like(batch)
             if group and form_of(shaped) != form_of(like):
-                yield from self._timed(group, like, seconds)
+                yield like, group
                 group = []
             # A source may reuse its buffers for the next batch.
             group.append(jax.tree.map(np.array, batch))
             like = shaped
             if len(group) >= min(self._limit, self._capacity(like)):
-                yield from self._timed(group, like, seconds)
+                yield like, group
                 group = []
         if group:
-            yield from self._timed(group, like, seconds)
-
-    def _timed(
-        self, group: list[CheckedBatch], like: CheckedBatch, wanted: float
-    ) -> Iterator[tuple[CheckedBatch, list[CheckedBatch]]]:
-        started = time.perf_counter()
-        yield self.stacked(like, group), group
-        if self._adapts:
-            seconds = time.perf_counter() - started
-            if seconds < wanted / 2:
-                self._limit = min(2 * self._limit, self._most)
-            elif seconds > 2 * wanted:
-                self._limit = max(self._limit // 2, _LEAST_BATCHES)
+            yield like, group
 
     def stacked(self, like: CheckedBatch, group: Iterable[CheckedBatch]) -> CheckedBatch:
         """The batches, padded to the shapes of `like`, at the start of a stack for those."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import nerv_jax as nj
 from nerv_jax.compiler import cached
 from nerv_jax.compiler.cached import CachedJit
 from nerv_jax.files import cache
@@ -46,6 +47,7 @@ def test_a_program_is_compiled_once_and_again_if_it_is_damaged(place):
     def run():
         found, count = anew(lambda n, x: {"y": x * n}, 3, X, static=1)
         np.testing.assert_array_equal(found["y"], 3 * X)
+        assert jax.typeof(found["y"]) == jax.typeof(X)
         return count
 
     assert [run(), run()] == [1, 0]
@@ -62,7 +64,21 @@ def test_programs_that_look_alike_are_told_apart():
     for value in (1, 2):
         table = np.zeros(100_000, np.float32)
         table[54_321] = value
-        assert anew(lambda n, table=table: jnp.asarray(table)[n], 54_321)[0] == value
+        key = jax.random.key(value)
+
+        def look(n, table=table):
+            return jnp.asarray(table)[n]
+
+        def nested(n, look=look):
+            return jax.lax.cond(n > 0, jax.jit(look), lambda _: 0.0, n)
+
+        def looped(n, look=look):
+            return nj.scan(lambda total, _: (total + look(n) / 2, None), 0.0, length=2)[0]
+
+        assert [anew(function, 54_321)[0] for function in (look, nested, looped)] == [value] * 3
+        assert anew(lambda n, key=key: jax.random.key_data(key)[n], 1)[0] == value
+        counter = jax.new_ref(jnp.float32(value))
+        assert anew(lambda counter=counter: counter[...])[0] == value
     assert [anew(lambda x: x, x)[0].weak_type for x in (1.0, np.float32(1))] == [True, False]
 
 
@@ -83,6 +99,12 @@ def test_a_kept_program_runs_where_its_arguments_lie():
             assert (found.sharding, found.committed, count) == (x.sharding, True, wanted)
             assert shared(x).sharding == x.sharding
             np.testing.assert_array_equal(found, X + 1)
+
+
+def test_a_kept_program_takes_and_gives_keys():
+    key = jax.random.key(3)
+    (first, _), (second, count) = (anew(jax.random.fold_in, key, 1) for _ in range(2))
+    assert count == 0 and jax.typeof(second) == jax.typeof(key) and first == second
 
 
 def test_another_processor_version_or_flag_compiles_again(monkeypatch):
