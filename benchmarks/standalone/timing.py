@@ -14,7 +14,7 @@ import nerv_jax as nj
 
 FOLDER = Path("build/standalone")
 OPTIONS = [*os.environ.get("CFLAGS", "-O3 -march=native").split(), "-shared", "-fPIC"]
-ROUNDS, TURN_SECONDS = 15, 0.004
+ROUNDS, TURN_SECONDS = 25, 0.003
 _REPEAT = """
 #include "model.h"
 static model_state state;

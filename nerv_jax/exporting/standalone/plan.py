@@ -34,7 +34,7 @@ from nerv_jax.serve.programs import blank
 
 # The caller owns the scratch, and may have little memory. Large weights need longer blocks, in
 # which to be read once for many frames.
-_LEAST_BLOCK_BYTES, _WEIGHTS_A_BLOCK = 16 << 10, 4
+_LEAST_BLOCK_BYTES, _WEIGHTS_A_BLOCK = 16 << 10, 8
 _STAGED_BYTES, _MOST_STAGED = 2 << 10, 256
 _MARK = "nerv_layer_"
 STATE, STAGE, OUTPUTS = range(3)  # the pointers that a kernel takes

@@ -62,6 +62,7 @@ class _TileForm(NamedTuple):
     packs: int
     instructions: str
     most_sums: int
+    unroll: int
 
 
 def emit_product(
@@ -95,6 +96,8 @@ def emit_product(
         fetched=tile.fetched, fetches_left=tile.copies, is_exact=given.is_exact,
         packs=tile.packs, instructions=instructions_for(target, tile.packs),
         most_sums=target.most_sums,
+        # GCC would spill the sums of a tall tile.
+        unroll=1 if target.architecture == "c" and tile.rows > 1 else _UNROLL,
     )  # fmt: skip
 
     def copy(source: Value, step: int, length: Value, count: int, into: Value, to: int) -> None:
@@ -193,7 +196,7 @@ def _emit_tile(code: Writer, form: _TileForm) -> None:
         cells.sort(key=lambda cell: cell[1])
     # Few sums would wait for themselves, so alternate steps of the depth have their own.
     chains = max(1, min(4, over(_SUMS_IN_FLIGHT, len(cells)), form.most_sums // len(cells)))
-    zero, unroll = code.constant(0, dtype, lanes), max(_UNROLL, chains)
+    zero, unroll = code.constant(0, dtype, lanes), max(form.unroll, chains)
     sums = [{cell: code.slot(zero) for cell in cells} for _ in range(chains)]
     for row in range(form.rows):
         for offset in sorted({*range(0, size * form.columns, LINE), size * (form.columns - 1)}):

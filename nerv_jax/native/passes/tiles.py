@@ -13,6 +13,7 @@ from nerv_jax.native.target import LINE
 from nerv_jax.native.terms import Axis
 
 _FEW_ROWS = 6  # of a stream's tile, which is then wide enough for a single frame too
+_NEAR_BYTES = 80 << 10  # of weights, much of which stays in the first cache
 _TILES_A_COPY = 8  # that must read a panel to pay for copying it
 _MOST_PIECES, _PIECE_PANELS, _PIECE_BYTES = 16, 8, 1 << 18
 # Of an operand that stays in a cache while the other passes: the first, but with 64-byte vectors
@@ -177,7 +178,9 @@ def _best_tile(
     widths = range(1, 9)
     if target.has_narrow_panels:
         unit = LINE // (lanes * itemsize)
-        widths = range(unit, max(unit, 12 if height == 1 else 8) + 1, unit)
+        # A single row waits for the weights, which come soonest from further off in one run.
+        is_near = costs.matrix_bytes(kernel.program.looped) <= _NEAR_BYTES
+        widths = range(unit, max(unit, 8 if height > 1 else 12 * is_near) + 1, unit)
     rows, vectors = _best_shape(height, over(width, lanes), target.most_sums, widths)
     wide_bytes = _STREAM_PANEL_BYTES if kernel.keeps_weights else _WIDE_PANEL_BYTES
     panel_bytes = wide_bytes if target.vector_bytes >= 64 else _PANEL_BYTES
