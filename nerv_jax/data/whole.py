@@ -185,7 +185,8 @@ class WholeSequences(Bucketed):
                 arrays.append(padding.pad_slots(column[chosen], self._slots))
                 continue
             steps = min(math.ceil(bucket * self._shares[port]), self._longest[port])
-            arrays.append(padding.pad_sequences([column[n] for n in chosen], steps, self._slots))
+            own = [column[number] for number in chosen.tolist()]
+            arrays.append(padding.pad_sequences(own, steps, self._slots))
             flags[port] = padding.sequence_flags(self._lengths[port][chosen], steps, self._slots)
         if self._layout == "free":
             arrays[-1][~present] = -1

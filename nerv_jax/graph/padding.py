@@ -129,6 +129,10 @@ def check_no_gaps(column: Sequence[Any], what: str, *, per_frame: bool = True) -
 def pad_sequences(arrays: Sequence[np.ndarray], steps: int, batch: int) -> np.ndarray:
     """`[steps, batch, ...]` with one sequence a slot, and zeros after it."""
     padded = np.zeros((steps, batch, *arrays[0].shape[1:]), arrays[0].dtype)
+    if padded.ndim == 2:  # short rows of ids, for which a loop would be most of the work
+        is_real = np.arange(steps) < np.array(list(map(len, arrays)))[:, None]
+        padded.T[: len(arrays)][is_real] = np.concatenate(arrays)
+        return padded
     for slot, array in enumerate(arrays):
         padded[: len(array), slot] = array
     return padded
@@ -137,7 +141,8 @@ def pad_sequences(arrays: Sequence[np.ndarray], steps: int, batch: int) -> np.nd
 def pad_slots(values: Sequence[Any] | np.ndarray, batch: int) -> np.ndarray:
     """`[batch, ...]` from one value a sequence, and zeros after them."""
     stacked = np.asarray(values)
-    return np.pad(stacked, [(0, batch - len(stacked))] + [(0, 0)] * (stacked.ndim - 1))
+    spare = np.zeros((batch - len(stacked), *stacked.shape[1:]), stacked.dtype)
+    return np.concatenate([stacked, spare])
 
 
 def pad_batch(

@@ -48,9 +48,8 @@ def between(key: Array, shape: tuple[int, ...], low: float, high: float) -> Arra
         return jax.random.uniform(key, shape, jnp.float32, low, high)
     values, limit = np.empty(size, np.float32), np.float64(np.float32(high))
     for start in range(0, size, _BLOCK):
-        upper, lower = _threefry(
-            words, np.arange(start, min(start + _BLOCK, size), dtype=np.uint32)
-        )
+        places = np.arange(start, min(start + _BLOCK, size), dtype=np.uint32)
+        upper, lower = _threefry(words, places)
         values[start : start + _BLOCK] = ((upper ^ lower) >> 9) * (limit * 2**-22) - limit
     return _beside(key, values.reshape(shape))
 

@@ -111,9 +111,10 @@ class Objective:
             )
         taken = arrays[: max(ports, len(batch.inputs))]
         chunk = checks.as_chunk(self.wiring, self._default_plan, taken, batch.flags, batch.present)
-        checks.check_whole(self._whole, chunk.flags, continues=True)
         # In other data the answer may change from batch to batch, at the price of a program.
         is_whole = is_ours and all(map(padding.are_whole, chunk.flags.values()))
+        if not is_whole:
+            checks.check_whole(self._whole, chunk.flags, continues=True)
         if not self._measures:
             return CheckedBatch(chunk, (), TargetLayout(is_whole=is_whole))
         per_frame = labelling.is_per_frame(batch)

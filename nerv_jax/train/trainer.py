@@ -409,9 +409,7 @@ class Trainer:
         ), report
 
     def _parts(self, state: TrainState) -> tuple[StepState, EpochConstants]:
-        if self.network.objection and (
-            isinstance(state.step, jax.core.Tracer) or not int(state.step)
-        ):
+        if self.network.objection and (isinstance(state.step, jax.core.Tracer) or not state.step):
             raise WiringError(self.network.objection)
         moving = StepState(state.params, state.opt_state, state.step, state.carry, state.average)
         return moving, EpochConstants(state.key, self._rate_scale(state), state.epoch)
