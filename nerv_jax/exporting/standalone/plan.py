@@ -2,20 +2,19 @@
 
 import copy
 import dataclasses
+import functools
 import math
-import re
-import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.compiler.opening import flattened
+from nerv_jax.compiler.opening import flattened, inner_functions
 from nerv_jax.compiler.packed import PackedStep
 from nerv_jax.compiler.rules.table import Refusal
-from nerv_jax.compiler.step import Step, Value
+from nerv_jax.compiler.step import Operation, Step, Value
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
 from nerv_jax.exporting.signature import SEEN
@@ -36,7 +35,6 @@ from nerv_jax.serve.programs import blank
 # which to be read once for many frames.
 _LEAST_BLOCK_BYTES, _WEIGHTS_A_BLOCK = 16 << 10, 8
 _STAGED_BYTES, _MOST_STAGED = 2 << 10, 256
-_MARK = "nerv_layer_"
 STATE, STAGE, OUTPUTS = range(3)  # the pointers that a kernel takes
 
 
@@ -80,9 +78,6 @@ def plan(
     stored = needed_params(model.network.wiring, outline.param_layers, model.params)
     params = {id: jax.device_put(np.asarray(x)) for id, x in stored.items()}  # at most 32 bits
     pieces, recipe = Pieces(outline, Tuning()), Recipe.of(params, precision, 1)
-    names = list(outline.layers)
-    for number, name in enumerate(names):
-        outline.layers[name] = _marked(outline.layers[name], number)
     step, learnt = _traced(pieces, recipe)
     block = max(_LEAST_BLOCK_BYTES, sum(x.nbytes for x in params.values()) // _WEIGHTS_A_BLOCK)
     try:
@@ -91,7 +86,7 @@ def plan(
             for key, own in machines.items()
         }
     except Unsupported as reason:
-        raise UsageError(_refusal(reason, step, names)) from None
+        raise UsageError(_refusal(reason, step, Outline(model.network, outputs), recipe)) from None
 
     block_steps = max(own.kernel.division.block_steps for own in kernels.values())
     fitting = _STAGED_BYTES // sum(value.bytes for value in step.frames)
@@ -153,27 +148,40 @@ def _placed(sizes: Sequence[int]) -> tuple[list[int], int]:
     return offsets, end
 
 
-def _marked(layer: Layer, number: int) -> Layer:
-    """A copy whose number stands in the traceback of its operations, which rewrites keep."""
-
-    def run(*arguments: Any) -> Any:
-        return layer.run(*arguments)
-
-    name, twin = f"{_MARK}{number}", copy.copy(layer)
-    code = run.__code__.replace(co_name=name, co_qualname=name)
-    object.__setattr__(twin, "run", types.FunctionType(code, {}, closure=run.__closure__))
-    return twin
-
-
-def _refusal(reason: Unsupported, step: Step, names: Sequence[str]) -> str:
+def _refusal(reason: Unsupported, step: Step, outline: Outline, recipe: Recipe) -> str:
     effects = (operation for operation in step.operations if operation.has_effects)
     operation = reason.operation if isinstance(reason, Refusal) else next(effects, None)
     if operation is None:
         return f"The native loop cannot hold the network: {reason}. Export to .onnx or .jax."
-    frames = operation.source.frames if operation.source else ()
-    marks = filter(None, (re.fullmatch(rf"{_MARK}(\d+)", f.function_name) for f in frames))
-    who = next((f"Layer {names[int(mark[1])]!r}" for mark in marks), "The network")
+    users: list[str] = []
+    pieces = Pieces(outline, Tuning())
+    for name, layer in outline.layers.items():
+        outline.layers[name] = _watched(layer, operation, functools.partial(users.append, name))
+    _traced(pieces, recipe)
+    who = f"Layer {users[0]!r}" if users else "The network"
     return (
         f"{who} uses the operation {operation.name}, which the native loop cannot hold: {reason}. "
         "Write it with other operations, or export to .onnx or .jax."
+    )
+
+
+def _watched(layer: Layer, operation: Operation, tell: Callable[[], None]) -> Layer:
+    """A copy that tells if it has such an operation. A traceback may end at an inner `jit`."""
+
+    def run(*arguments: Any) -> Any:
+        if _has(jax.make_jaxpr(lambda: layer.run(*arguments))().jaxpr, operation):
+            tell()
+        return layer.run(*arguments)
+
+    twin = copy.copy(layer)
+    object.__setattr__(twin, "run", run)
+    return twin
+
+
+def _has(jaxpr: Any, operation: Operation) -> bool:
+    shapes = [value.shape for value in operation.inputs]
+    return any(
+        (own.primitive.name == operation.name and [x.aval.shape for x in own.invars] == shapes)
+        or any(_has(inner, operation) for inner in inner_functions(own))
+        for own in jaxpr.eqns
     )
