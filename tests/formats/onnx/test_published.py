@@ -16,7 +16,7 @@ ENTRIES = json.loads((FOLDER / "manifest.json").read_text()) if FOLDER.is_dir() 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry["file"])
+@pytest.mark.parametrize("entry", ENTRIES, ids=[entry["file"] for entry in ENTRIES])
 def test_it_matches_onnx_runtime_over_the_whole_recording(entry):
     own = Published(FOLDER, entry)
     stream, expected = own.model.stream(), own.expected()
