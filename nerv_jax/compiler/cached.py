@@ -27,6 +27,7 @@ from llvmlite import binding as llvm
 from nerv_jax.compiler import background
 from nerv_jax.compiler.opening import inner_functions
 from nerv_jax.files import cache
+from nerv_jax.native.target import cores
 from nerv_jax.params.trees import is_key
 
 # Such a call holds an address in this process.
@@ -148,8 +149,7 @@ def _processor() -> tuple[object, ...]:
     features = None
     with contextlib.suppress(RuntimeError):  # LLVM cannot list those of every processor
         features = llvm.get_host_cpu_features().flatten()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return platform.system(), platform.machine(), llvm.get_host_cpu_name(), features, cores
+    return platform.system(), platform.machine(), llvm.get_host_cpu_name(), features, cores()
 
 
 def _ids(where: Any) -> list[int]:

@@ -94,7 +94,7 @@ def _linearized(
         arguments, changes = arrays[: len(perturbed)], arrays[len(perturbed) :]
 
         def function(*chosen: Any) -> Any:
-            results = step(*_filled(perturbed, chosen, arguments))
+            results = step(*filled_in(perturbed, chosen, arguments))
             return list(itertools.compress(results, smooth)), results
 
         chosen = itertools.compress(arguments, perturbed)
@@ -103,7 +103,7 @@ def _linearized(
 
     builder = Builder()
     values = builder.emit(both, *step.arguments, *tangents)
-    return builder, values[: len(smooth)], _filled(smooth, values[len(smooth) :])
+    return builder, values[: len(smooth)], filled_in(smooth, values[len(smooth) :])
 
 
 def transposed(step: Step, linear: Sequence[bool]) -> tuple[Step, list[bool]]:
@@ -148,7 +148,9 @@ def transposed(step: Step, linear: Sequence[bool]) -> tuple[Step, list[bool]]:
     return result, [value in back for value in step.arguments]
 
 
-def _filled(marks: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:
+def filled_in(
+    marks: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any] = ()
+) -> list[Any]:
     """`chosen` in the marked places, and `others` or None in the rest."""
     items = iter(chosen)
     pairs = itertools.zip_longest(marks, others)

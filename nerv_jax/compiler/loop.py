@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from nerv_jax.compiler import choice, fallback, portable, report
-from nerv_jax.compiler.derivatives import Derivative, differentiated, transposed
+from nerv_jax.compiler.derivatives import Derivative, differentiated, filled_in, transposed
 from nerv_jax.compiler.opening import values_only
 from nerv_jax.compiler.placement import steps_taken
 from nerv_jax.compiler.step import Builder, Step, Value, cut
@@ -139,9 +139,7 @@ def _plain_jvp(
     marks = [not isinstance(tangent, ad.Zero) for tangent in tangents]
 
     def run(*perturbed: Any) -> Any:
-        chosen = iter(perturbed)
-        given = (next(chosen) if mark else x for x, mark in zip(arrays, marks, strict=True))
-        results = loop.as_written(*given)
+        results = loop.as_written(*filled_in(marks, perturbed, arrays))
         return list(itertools.compress(results, derivative.moved)), results
 
     points, directions = (list(itertools.compress(group, marks)) for group in (arrays, tangents))

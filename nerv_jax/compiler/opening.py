@@ -128,16 +128,16 @@ def inner_functions(equation: Any) -> list[Any]:
     return [option for option in options if hasattr(option, "eqns")]
 
 
-def _operations(jaxpr: Any) -> list[Any]:
+def all_equations(jaxpr: Any) -> list[Any]:
     """The equations, at any depth."""
     inner = (own for equation in jaxpr.eqns for own in inner_functions(equation))
-    return [*jaxpr.eqns, *(equation for own in inner for equation in _operations(own))]
+    return [*jaxpr.eqns, *(equation for own in inner for equation in all_equations(own))]
 
 
 def _work(closed: Any) -> float:
     """About how many multiplications; without limit for a loop, which might not even end."""
     total = 0.0
-    for equation in _operations(closed):
+    for equation in all_equations(closed):
         name, size = equation.primitive.name, sum(math.prod(v.aval.shape) for v in equation.outvars)
         if name in ("while", "scan", "conv_general_dilated") or "callback" in name:
             return math.inf
@@ -201,7 +201,7 @@ def _unrolled(builder: Builder, operation: Operation) -> list[Value] | None:
     options, counts = operation.options, scan_counts(operation)
     length, body = options["length"], options["jaxpr"]
     if not counts or not 0 < length <= min(
-        _MOST_TRIPS, _MOST_OPERATIONS / (1 + len(_operations(body)))
+        _MOST_TRIPS, _MOST_OPERATIONS / (1 + len(all_equations(body)))
     ):
         return None
     constants, states, frames = cut(operation.inputs, *counts)

@@ -173,6 +173,11 @@ def _watched(layer: Layer, name: str, number: int) -> Layer:
                 f"{cause}. Write x.shape[0] for len(x), and use jax.numpy."
             ) from error
 
+    return with_run(layer, run)
+
+
+def with_run(layer: Layer, run: Callable[..., Any]) -> Layer:
+    """A copy that calls `run` in place of its own."""
     twin = copy.copy(layer)
     object.__setattr__(twin, "run", run)
     return twin

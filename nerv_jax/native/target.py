@@ -63,6 +63,11 @@ class Target:
 AARCH64 = Target("aarch64", "linux", "generic", "+neon", vector_bytes=16, registers=32)
 
 
+def cores() -> int | None:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
 @functools.cache
 def host() -> Target | None:
     """This machine; None on Windows, or for a processor without AVX2 or NEON."""
@@ -71,9 +76,8 @@ def host() -> Target | None:
     architecture = _ARCHITECTURES.get(platform.machine().lower())
     if architecture is None or sys.platform not in _TRIPLES:
         return None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     base = dataclasses.replace(
-        AARCH64, system=sys.platform, threads=cores or 1, page_bytes=mmap.PAGESIZE
+        AARCH64, system=sys.platform, threads=cores() or 1, page_bytes=mmap.PAGESIZE
     )
     if architecture == "aarch64":  # all have NEON, and LLVM cannot list the features of Apple's
         if sys.platform == "linux" and not ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_DOT:

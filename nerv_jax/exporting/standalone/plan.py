@@ -1,6 +1,5 @@
 """One frame of one sequence, as a kernel for each machine, and where its arrays lie."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -11,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nerv_jax.compiler.opening import flattened, inner_functions
+from nerv_jax.compiler.opening import all_equations, flattened
 from nerv_jax.compiler.packed import PackedStep
 from nerv_jax.compiler.rules.table import Refusal
 from nerv_jax.compiler.step import Operation, Step, Value
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
-from nerv_jax.exporting.signature import SEEN
+from nerv_jax.exporting.signature import SEEN, with_run
 from nerv_jax.exporting.standalone.choices import without_idle_choices
 from nerv_jax.graph.param_checks import needed_params
 from nerv_jax.layers.base import Layer
@@ -173,15 +172,12 @@ def _watched(layer: Layer, operation: Operation, tell: Callable[[], None]) -> La
             tell()
         return layer.run(*arguments)
 
-    twin = copy.copy(layer)
-    object.__setattr__(twin, "run", run)
-    return twin
+    return with_run(layer, run)
 
 
 def _has(jaxpr: Any, operation: Operation) -> bool:
     shapes = [value.shape for value in operation.inputs]
     return any(
-        (own.primitive.name == operation.name and [x.aval.shape for x in own.invars] == shapes)
-        or any(_has(inner, operation) for inner in inner_functions(own))
-        for own in jaxpr.eqns
+        own.primitive.name == operation.name and [x.aval.shape for x in own.invars] == shapes
+        for own in all_equations(jaxpr)
     )
