@@ -19,6 +19,8 @@ def main() -> None:
     options = parser.parse_args()
     prepare_pytorch()
     os.environ |= {"JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
+    # Or the workers that `torch.compile` starts would take a core from the rows that follow.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     for name in [options.only] if options.only else SECTIONS:
         print(f"\n## {name}\n")
         importlib.import_module(f"benchmarks.guests.{SECTIONS[name]}").table(options.turns)

@@ -145,6 +145,26 @@ def fold_transposes(step: Step) -> Step:
     return step.rewritten(rule)
 
 
+def fold_turned_weights(step: Step) -> Step:
+    """`x @ w.T` sums over the other axis of `w`, so that neither it nor its gradient is copied."""
+
+    def rule(builder: Builder, operation: Operation) -> list[Value] | None:
+        turn = operation.name == "dot_general" and builder.makers.get(operation.inputs[1])
+        if not turn or turn.name != "transpose" or tuple(turn.options["permutation"]) != (1, 0):
+            return None
+        if len(sides(operation)[1].free) > 1:  # they would change places in the result
+            return None
+        options = operation.options
+        options["dimension_numbers"] = tuple(
+            (left, tuple(1 - axis for axis in right))
+            for left, right in options["dimension_numbers"]
+        )
+        bind = functools.partial(lax.dot_general_p.bind, **options)
+        return builder.emit(bind, operation.inputs[0], *turn.inputs)
+
+    return step.rewritten(rule)
+
+
 def merge_shared_operands(step: Step, steps: int) -> Step:
     """One wide product in place of several with the same operand, such as separate gates."""
     level = Dependences(step, steps)

@@ -19,6 +19,6 @@ def scan(cell: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tu
         carry: a tensor on the CPU, or tuples, lists and dicts of them. So are `xs` and `y`.
     """
     torch = late_names.optional("torch", "torch", "nj.torch.scan")
-    from nerv_jax.torch.loop import run
+    from nerv_jax.torch.function import run
 
     return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(cell, carry, xs)

@@ -1,5 +1,6 @@
 import random
 import sys
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,11 +14,11 @@ from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import nerv_jax as nj  # noqa: E402
-from nerv_jax.torch import loop  # noqa: E402
-from nerv_jax.torch.threads import Turns  # noqa: E402
+from nerv_jax.torch import compiled, function, loops  # noqa: E402
 from tests.torch_cells.twins import assert_twins, drawn, python_loop, results  # noqa: E402
 
 H, XS = drawn(0, 3, 4), drawn(1, 7, 3, 4)
+DIRECT = loops.Direct if nj.Tuning().expects_native_loop() else loops.Pieces
 
 
 @pytest.fixture(autouse=True)
@@ -26,16 +27,17 @@ def seeded():
 
 
 @pytest.fixture
-def compilations(caplog):
-    """Counts those since it was last asked."""
+def roads(monkeypatch):
+    """The class of each loop that is compiled."""
+    found = []
 
-    def count():
-        found = caplog.text.count("Compiling")
-        caplog.clear()
-        return found
+    def loop_of(step, reverse):
+        found.append(type(loop := loops.loop_of(step, reverse)))
+        return loop
 
-    with jax.log_compiles():
-        yield count
+    monkeypatch.setattr(function, "_PROGRAMS", OrderedDict())
+    monkeypatch.setattr(compiled, "loop_of", loop_of)
+    return found
 
 
 class Cell(nn.Module):
@@ -109,15 +111,58 @@ def paired(self, h, x):
     return y + z, Reversed.apply(Reversed.apply(z) * Reversed.apply(self.scale))
 
 
-def test_an_lstm_cell_in_the_native_loop():
+def test_an_lstm_cell_is_called_directly(roads):
     cell = Cell(lambda self, s, x: (s := self.lstm(x, s), s[0]), lstm=nn.LSTMCell(4, 16))
     assert_twins(cell, (drawn(2, 3, 16), drawn(3, 3, 16)), XS)
-    pieces = next(reversed(loop._PROGRAMS.values()))
-    given = {name: torch.zeros(kind[0]).numpy() for name, kind in pieces.tape.kinds.items()}
-    given[pieces.tape.frames[0]] = torch.zeros(16, 3, 4).numpy()
-    with jax.enable_x64():
-        text = nj.describe(lambda own: pieces.piece(own, [], jax.numpy.arange(16) > 8), given)
-    assert text.count("loop: native") == 2 * nj.Tuning().expects_native_loop()
+    assert roads == [DIRECT, DIRECT]
+
+
+def test_joined_operands_and_weights_that_are_worked_out_are_called_directly(roads):
+    def step(self, h, x):
+        h = (self.linear(torch.cat([x, h], 1)) * self.gain + h @ (self.a @ self.b)).tanh()
+        return h, (h, h)
+
+    parts = {name: nn.Parameter(drawn(n, 4, 4).detach()) for n, name in enumerate("ab")}
+    linear = nn.utils.parametrizations.weight_norm(nn.Linear(8, 4))
+    cell = Cell(step, linear=linear, gain=0.5, **parts)
+    assert_twins(cell, H, XS, tolerance=1e-3)
+    assert roads == [DIRECT, DIRECT]
+    first, second = nj.torch.scan(cell, H, XS)[1]
+    assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_xla_runs_any_length_in_pieces(is_native, roads, monkeypatch):
+    if not is_native:
+        monkeypatch.setattr(loops.choice, "native_plan", lambda *_: "this test says so")
+
+    def step(self, h, x):
+        h = (self.linear(h) / x + self.linear(x.log())).tanh()  # a frame of zeros would give NaN
+        return h, (h, x.exp())
+
+    cell = Cell(step, linear=nn.Linear(4, 4))
+    for steps in (1, 64, 150):
+        assert_twins(cell, H, (drawn(steps, steps, 3, 4).sigmoid() + 1), tolerance=1e-3)
+    assert roads[0] is loops.Pieces and len(roads) == 2
+
+
+def test_an_error_may_be_a_view_or_a_zero_without_memory():
+    cell, error = simple(), drawn(2, 3, 7, 4).detach().transpose(0, 1)
+    negated = torch.complex(error, error).conj().imag
+    for scale in (lambda ys: ys * error, lambda ys: ys.sgn() + 0, lambda ys: ys):
+        found = [
+            torch.autograd.grad(scale(scan(cell, H, negated)[1]), cell.linear.weight, negated)
+            for scan in (nj.torch.scan, python_loop)
+        ]
+        torch.testing.assert_close(*found)
+
+
+def test_what_the_loss_does_not_need_gets_zeros():
+    unused = drawn(2, 4)
+    last, ys = nj.torch.scan(lambda h, x: (h * 2, x * unused), H, XS)
+    found = torch.autograd.grad(last.sum(), [H, XS, unused], retain_graph=True)
+    torch.testing.assert_close(found, (torch.full_like(H, 2**7), XS * 0, unused * 0))
+    torch.testing.assert_close(torch.autograd.grad(ys.sum(), H)[0], H * 0)
 
 
 def test_a_gru_cell_with_ids_and_trees():
@@ -160,18 +205,17 @@ def test_batch_norm_keeps_its_statistics_and_follows_eval():
     assert_twins(cell.eval(), H, XS)
 
 
-def test_new_lengths_weights_and_numbers_compile_nothing(compilations):
+def test_new_lengths_weights_and_numbers_compile_nothing(roads):
     cell = simple(act=nn.Sequential(nn.LayerNorm(4), nn.Tanh()))
     optimiser = torch.optim.SGD(cell.parameters(), 0.1)
     assert_twins(cell, H, XS)
-    assert compilations()
     for steps in (1, 32, 33, 70):
         optimiser.zero_grad()
         python_loop(cell, H, XS)[1].sum().backward()
         optimiser.step()
         cell.gain *= 0.9
         assert_twins(cell, H, drawn(steps, 3, steps, 4).transpose(0, 1), tolerance=1e-3)
-    assert not compilations()
+    assert roads == [DIRECT, DIRECT]
 
 
 def test_every_change_to_the_cell_is_followed():
@@ -241,7 +285,7 @@ def test_without_gradients(mode):
     assert not ours[1].requires_grad
 
 
-def test_the_steps_that_fill_a_piece_make_no_nan():
+def test_no_step_past_the_last_makes_a_nan():
     scale = torch.tensor(1.0, requires_grad=True)
     step = lambda h, x: (h - 1, (h * x * scale).log())  # noqa: E731
     assert_twins(step, torch.tensor(3.0), torch.ones(3), [scale])
@@ -262,22 +306,38 @@ def test_under_autocast():
 @pytest.mark.slow
 def test_inside_torch_compile():
     cell = simple()
-    compiled = torch.compile(lambda h: nj.torch.scan(cell, h * 2, XS), backend="aot_eager")
-    torch.testing.assert_close(compiled(H), python_loop(cell, H * 2, XS))
+    outer = torch.compile(lambda h: nj.torch.scan(cell, h * 2, XS), backend="aot_eager")
+    torch.testing.assert_close(outer(H), python_loop(cell, H * 2, XS))
 
 
-def test_pytorchs_threads_leave_during_a_long_loop_and_come_back():
-    def count():
-        return len(list(Path("/proc/self/task").iterdir()))
+def thread_ids():
+    return {path.name for path in Path("/proc/self/task").iterdir()}
 
+
+def test_a_large_cell_runs_on_pytorchs_threads_however_many_it_has(monkeypatch):
     if sys.platform != "linux" or (threads := torch.get_num_threads()) == 1:
         pytest.skip("needs Linux and two threads")
-    turns = Turns()
-    turns._seconds = 1.0
+    wanted, run = [], loops.THREADS.run
+    monkeypatch.setattr(loops.THREADS, "run", lambda *given: wanted.append(given[1]) or run(*given))
+    cell, given = simple(linear=nn.Linear(128, 128)), (drawn(0, 32, 128), drawn(1, 40, 32, 128))
+    assert_twins(cell, *given, tolerance=1e-3)
+    before, expected = thread_ids(), results(nj.torch.scan, cell, *given)[0]
+    assert max(wanted) > 1 and thread_ids() <= before
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            torch.testing.assert_close(nj.torch.scan(cell, *given), expected, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_pytorchs_threads_can_leave_for_xlas_and_come_back():
+    if sys.platform != "linux" or (threads := torch.get_num_threads()) == 1:
+        pytest.skip("needs Linux and two threads")
     torch.ones(1 << 20).sum()
-    before = count()
-    with turns.next():
-        assert any(count() < before for _ in range(100_000))  # a thread takes a moment to go
+    before = thread_ids()
+    loops.THREADS.dismiss()
+    assert any(before - thread_ids() for _ in range(100_000))  # a thread takes a moment to go
     assert torch.ones(1 << 20).sum() == 1 << 20 and torch.get_num_threads() == threads
 
 

@@ -5,21 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
 
 from nerv_jax.compiler.step import cut
 from nerv_jax.errors import UsageError, check_kind
 from nerv_jax.torch.checking import checked_tape
-from nerv_jax.torch.pieces import Pieces
+from nerv_jax.torch.compiled import Compiled
+from nerv_jax.torch.loops import CPU, THREADS
 from nerv_jax.torch.recording import Recording
 from nerv_jax.torch.surroundings import Surroundings
-from nerv_jax.torch.tape import Name
-from nerv_jax.torch.threads import alone
 
 _MOST_PROGRAMS = 256
-_PROGRAMS: OrderedDict[Any, Pieces] = OrderedDict()
+_PROGRAMS: OrderedDict[Any, Compiled] = OrderedDict()
 
 
 def run(cell: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
@@ -27,35 +24,31 @@ def run(cell: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
     (states, structure), frames = jax.tree.flatten(carry), jax.tree.leaves(xs)
     steps = _checked_steps(states, frames)
     surroundings = Surroundings(cell)
-    with alone():
+    with THREADS.alone():
         recording = Recording().take(cell, carry, xs)
     tape = recording.tape
     if surroundings.change(recording.captured.values()):
         checked_tape(recording, cell, carry, xs)  # it refuses, unless another thread did that
-    pieces = _compiled(recording, cell, carry, xs, steps)
-    given = dict(
-        zip([*tape.carried, *tape.frames], [*states, *recording.buffers, *frames], strict=True)
-    )
-    given |= recording.captured
-    for name, (draw, shape, dtype) in tape.noise.items():
-        given[name] = getattr(torch, draw)((steps, *shape), dtype=dtype)
-    call = pieces, list(given), np.array(recording.numbers, np.float64), steps
-    final, buffers, outputs = cut(
-        _Loop.apply(*call, *given.values()), len(states), len(recording.buffers)
-    )
+    compiled = _compiled(recording, cell, carry, xs)
+    given = [torch.tensor(x, dtype=torch.float64, device=CPU) for x in recording.numbers]
+    given += [*recording.captured.values(), *states, *recording.buffers, *frames]
+    for draw, shape, dtype in tape.noise.values():
+        given.append(getattr(torch, draw)((steps, *shape), dtype=dtype, device=CPU))
+    results = _Loop.apply(compiled, steps, *given)
+    final, buffers, outputs = cut(results, len(states), len(recording.buffers))
     for buffer, value in zip(recording.buffers, buffers, strict=True):
         buffer.copy_(value)
     return jax.tree.unflatten(structure, final), recording.output_structure.unflatten(outputs)
 
 
-def _compiled(recording: Recording, cell: Any, carry: Any, xs: Any, steps: int) -> Pieces:
+def _compiled(recording: Recording, cell: Any, carry: Any, xs: Any) -> Compiled:
     # With the code, so that each cell is checked, even if another one has the same tape.
     key = repr(recording.tape), torch.get_default_dtype(), getattr(cell, "__code__", type(cell))
-    pieces = _PROGRAMS.pop(key, None) or Pieces(checked_tape(recording, cell, carry, xs), steps)
-    _PROGRAMS[key] = pieces
+    found = _PROGRAMS.pop(key, None) or Compiled(checked_tape(recording, cell, carry, xs))
+    _PROGRAMS[key] = found
     if len(_PROGRAMS) > _MOST_PROGRAMS:
         _PROGRAMS.popitem(last=False)
-    return pieces
+    return found
 
 
 def _checked_steps(states: Sequence[Any], frames: Sequence[Any]) -> int:
@@ -78,19 +71,15 @@ def _checked_steps(states: Sequence[Any], frames: Sequence[Any]) -> int:
 
 class _Loop(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, pieces: Pieces, names: list[Name], numbers: Any, steps: int, *tensors: Any
-    ) -> tuple[Any, ...]:
-        keeps = bool(pieces.wanted) and any(context.needs_input_grad)
-        given = dict(zip(names, map(_array, tensors), strict=True))
-        carried, outputs, derivatives = pieces.forward(given, numbers, steps, keeps)
-        kept, structure = jax.tree.flatten(derivatives)
-        results = [*map(torch.from_dlpack, carried), *(_joined(own, steps) for own in outputs)]
-        # As tensors, so that autograd frees them after the backward pass.
-        context.save_for_backward(*map(torch.from_dlpack, kept))
-        context.call = pieces, names, steps, structure
+    def forward(context: Any, compiled: Compiled, steps: int, *tensors: Any) -> tuple[Any, ...]:
+        if compiled.has_gradients and any(context.needs_input_grad):
+            results, saved = compiled.forward(tensors, steps)
+            context.save_for_backward(*saved)
+        else:
+            results = compiled.evaluate(tensors, steps)
+        context.call = compiled, steps
         context.set_materialize_grads(False)
-        marks = zip(results, pieces.tape.differentiable, strict=True)
+        marks = zip(results, compiled.tape.differentiable, strict=True)
         context.mark_non_differentiable(
             *(x for x, is_differentiable in marks if not is_differentiable)
         )
@@ -103,30 +92,6 @@ class _Loop(torch.autograd.Function):
                 "nj.torch.scan has first derivatives only. Leave out create_graph=True, or keep "
                 "the Python loop."
             )
-        pieces, names, steps, structure = context.call
-        derivatives = structure.unflatten(map(_array, context.saved_tensors))
-        given = [x if x is None else _array(x) for x in errors]
-        found = pieces.backward(derivatives, given, steps)
-        gradients = [
-            _gradient(found[name], steps) if is_needed else None
-            for name, is_needed in zip(names, context.needs_input_grad[4:], strict=True)
-        ]
-        return None, None, None, None, *gradients
-
-
-def _array(tensor: Any) -> np.ndarray:
-    """On the tensor's own memory."""
-    if tensor.dtype == torch.bfloat16:  # which NumPy itself lacks
-        return _array(tensor.view(torch.int16)).view(jnp.bfloat16)
-    return tensor.numpy(force=True)
-
-
-def _joined(pieces: Sequence[Any], steps: int) -> Any:
-    first, *others = map(torch.from_dlpack, pieces)
-    if not others and len(first) == steps:
-        return first
-    return torch.cat([first[len(first) * len(pieces) - steps :], *others])
-
-
-def _gradient(found: Any, steps: int) -> Any:
-    return _joined(found, steps) if isinstance(found, list) else torch.from_dlpack(found)
+        compiled, steps = context.call
+        saved, is_needed = context.saved_tensors, context.needs_input_grad[2:]
+        return None, None, *compiled.backward(saved, errors, steps, is_needed)
