@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 from importlib.metadata import version
@@ -49,6 +50,21 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # what is imported by now stays
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest would go over all of JAX's caches five times
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    from nerv_jax.compiler.frames import with_room
+
+    test, pyfuncitem.obj = pyfuncitem.obj, functools.partial(with_room, pyfuncitem.obj)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -25,6 +25,7 @@ from jax.extend import core
 from llvmlite import binding as llvm
 
 from nerv_jax.compiler import background
+from nerv_jax.compiler.frames import with_room
 from nerv_jax.compiler.opening import inner_functions
 from nerv_jax.files import cache
 from nerv_jax.native.target import cores
@@ -67,7 +68,8 @@ class CachedJit:
         leaves = jax.tree.leaves(arguments[self._static :])
         if _is_for_jax_alone(leaves):
             return self._jitted
-        traced = self._jitted.trace(*arguments)
+        trace = self._jitted.trace  # later calls mostly find theirs, and room takes 10 µs
+        traced = trace(*arguments) if self._programs else with_room(trace, *arguments)
         placed = [x.sharding if getattr(x, "committed", False) else None for x in leaves]
         place = (jax.default_device.value, *placed)
         programs = self._programs.setdefault(traced.jaxpr, {})
@@ -97,7 +99,7 @@ def _is_for_jax_alone(leaves: list[Any]) -> bool:
 
 def _started(traced: Any, place: tuple[Any, ...]) -> Future[Any]:
     with background.postponing():  # LLVM makes one kernel while the next is planned
-        lowered = traced.lower()
+        lowered = with_room(traced.lower)
     return background.started(_compiled, lowered, _key(traced, lowered, place))
 
 

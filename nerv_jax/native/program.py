@@ -54,24 +54,24 @@ class Assign:
     def reads(self) -> list[Read]:
         return [term for term in self.terms if isinstance(term, Read)]
 
-    @property
+    @functools.cached_property
     def place(self) -> Read:
         return read(self.array, self.indices)
 
-    @property
+    @functools.cached_property
     def summed(self) -> list[Axis]:
         return [axis for axis in self.axes if axis not in self.place.axes]
 
-    @property
+    @functools.cached_property
     def scatters(self) -> bool:
         return bool(lookups(self.indices)) or self.guard is not None
 
-    @property
+    @functools.cached_property
     def is_scalar(self) -> bool:
         """Whether it is of one number, at places that are known."""
         return not (self.axes or self.scatters or any(lookups(x.indices) for x in self.reads))
 
-    @property
+    @functools.cached_property
     def points(self) -> int:
         return math.prod(axis.size for axis in self.axes)
 
@@ -139,7 +139,7 @@ class Product:
     def right(self) -> Read:
         return self._factor(1)
 
-    @property
+    @functools.cached_property
     def height(self) -> list[Axis]:
         """The axes for which all of `right` is used again."""
         return [a for a in self.assign.axes if a not in self.right.axes and a not in self.depth]
@@ -148,7 +148,7 @@ class Product:
     def depth(self) -> list[Axis]:
         return self.assign.summed
 
-    @property
+    @functools.cached_property
     def heads(self) -> list[Axis]:
         others = (self.width, *self.height, *self.depth)
         return [axis for axis in self.assign.axes if axis not in others]

@@ -1,5 +1,6 @@
 """The table of rules, and the translator that applies them to a list of operations."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -73,6 +74,7 @@ def each_part(translator: "Translator", operation: Operation, *inputs: Translate
     return Pair(first, second) if isinstance(first, Tensor) else list(map(Pair, first, second))
 
 
+@functools.cache
 def part_types(dtype: Any) -> list[np.dtype]:
     """The types in which a value is stored: none if it cannot be."""
     if jnp.issubdtype(dtype, jnp.complexfloating):
