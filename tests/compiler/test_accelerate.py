@@ -163,13 +163,18 @@ def test_effects_and_references_are_kept():
     assert seen == [0, 1, 2] and total[...] == 3
 
 
+def drawn_for(module, *inputs):
+    kinds, structure = jax.tree.flatten(jax.eval_shape(module.init, jax.random.key(0), *inputs))
+    return structure.unflatten(normal(n, *kind.shape) / 2 for n, kind in enumerate(kinds))
+
+
 def test_linens_rnn_and_scan():
     x = XS.swapaxes(0, 1)
     rnn = nn.Bidirectional(nn.RNN(nn.OptimizedLSTMCell(5)), nn.RNN(nn.GRUCell(5)))
     lengths = jnp.array([10, 4, 7])
-    assert_twins(lambda p: rnn.apply(p, x, seq_lengths=lengths), rnn.init(jax.random.key(0), x))
+    assert_twins(lambda p: rnn.apply(p, x, seq_lengths=lengths), drawn_for(rnn, x))
     cell = nn.scan(nn.GRUCell, variable_broadcast="params", split_rngs={"params": False})(4)
-    assert_twins(lambda p: cell.apply(p, XS[0], XS)[1], cell.init(jax.random.key(0), XS[0], XS))
+    assert_twins(lambda p: cell.apply(p, XS[0], XS)[1], drawn_for(cell, XS[0], XS))
 
 
 def test_nnxs_rnn_and_scan():

@@ -44,7 +44,8 @@ def each_step(function, x, **choices):
     def step(x, _):
         return -x, function(x)
 
-    return jax.tree.map(lambda y: y[0], nj.scan(step, x, length=2, tuning=nj.Tuning(**choices))[1])
+    found = nj.scan(step, x, length=2, tuning=nj.Tuning(**choices))[1]
+    return jax.tree.map(lambda y: np.asarray(y)[0], found)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 4e-7), ("float64", 4e-15)])
@@ -160,7 +161,8 @@ def test_running_sums_and_sorts_of_any_length(size):
 
     x = normal(0, 3, size).copy()
     x[1, size // 2], x[2, size // 3] = np.inf, np.nan
-    for got, wanted in zip(each_step(everything, x, loop="native"), everything(x), strict=True):
+    found = each_step(everything, x, loop="native")
+    for got, wanted in zip(found, jax.jit(everything)(x), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
 
 
