@@ -37,7 +37,7 @@ PRECISIONS = ("float32", "bfloat16", "int8")
 OURS = tuple(f"nerv_jax {precision}" for precision in PRECISIONS)
 RUNTIME, RUNTIME_INT8 = "ONNX Runtime float32", "ONNX Runtime int8"
 VINO = {"OpenVINO f32": "f32", "OpenVINO bf16": "bf16"}
-PEERS, EXPORTED = (RUNTIME, RUNTIME_INT8, *VINO), "our export"
+PEERS, EXPORTS = (RUNTIME, RUNTIME_INT8, *VINO), ("With `frames`", "For any piece")
 
 
 class Shape(NamedTuple):
@@ -169,9 +169,14 @@ def ours(shape: Shape, folder: Path) -> Iterator[Contender]:
     for _ in range(shape.spliced):  # the file is timed in mid-sequence
         stream(piece)
     feed = {"input1": piece, "lengths": np.full(shape.rows, shape.frames, np.int32)} | stream.state
-    nj.export(folder / "ours.onnx", model, streaming=True)
+    fixed, free = folder / "fixed.onnx", folder / "free.onnx"
+    nj.export(fixed, model, streaming=True, frames=shape.frames)
+    nj.export(free, model, streaming=True)
+    size = onnxruntime.InferenceSession(fixed).get_inputs()[-1].shape[-1]
+    short = {"input1": piece, "state": np.zeros((1, shape.rows, size), np.float32)}
     for threads in THREADS:
-        yield EXPORTED, in_onnx_runtime(folder / "ours.onnx", feed, threads)
+        yield EXPORTS[0], in_onnx_runtime(fixed, short, threads)
+        yield EXPORTS[1], in_onnx_runtime(free, feed, threads)
 
 
 def least_seconds(call: Callable[[], Any]) -> float:
@@ -260,10 +265,10 @@ def print_speeds(shapes: dict[str, Shape]) -> None:
         ([name, *limit_cells(shapes[name], own[OURS[0]].median)] for name, own in times.items()),
     )
     print_table(
-        "Streaming exports in ONNX Runtime, in milliseconds",
-        ["Shape", "Ours", "PyTorch's", "Our time over PyTorch's"],
+        "Our streaming exports in ONNX Runtime: their time over that of PyTorch's",
+        ["Shape", *EXPORTS],
         (
-            [name, own[EXPORTED], own[RUNTIME], f"{ratio(own, [EXPORTED], [RUNTIME]):.2f}"]
+            [name, *(f"{ratio(own, [export], [RUNTIME]):.2f}" for export in EXPORTS)]
             for name, own in times.items()
         ),
     )

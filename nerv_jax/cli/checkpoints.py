@@ -125,6 +125,9 @@ def export(
     streaming: Annotated[
         bool, typer.Option("--streaming", help="Also take and give the state, to run in pieces.")
     ] = False,
+    frames: Annotated[
+        int | None, typer.Option(help="For streaming ONNX: the frames of every call and row.")
+    ] = None,
     output: Annotated[
         list[str] | None,
         typer.Option(
@@ -142,7 +145,13 @@ def export(
     """Write a model as ONNX, as a jax.export program, or as a stream in C or WebAssembly."""
     loaded = graph_options.opened(model, state, fixed, shapes)
     nerv_jax.export(
-        out, loaded, streaming, output or None, precision=precision, overwrite=overwrite
+        out,
+        loaded,
+        streaming,
+        output or None,
+        frames=frames,
+        precision=precision,
+        overwrite=overwrite,
     )
 
 

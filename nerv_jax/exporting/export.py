@@ -8,7 +8,7 @@ import numpy as np
 
 from nerv_jax.compiler.quantising import PRECISIONS
 from nerv_jax.compiler.tuning import Tuning
-from nerv_jax.errors import UsageError, check_choice, check_kind
+from nerv_jax.errors import UsageError, check_choice, check_count, check_kind
 from nerv_jax.exporting.signature import Signature
 from nerv_jax.exporting.standalone import source, wasm
 from nerv_jax.exporting.standalone.plan import plan
@@ -27,6 +27,7 @@ def export(
     streaming: bool = False,
     outputs: Sequence[str] | None = None,
     *,
+    frames: int | None = None,
     precision: str | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -39,10 +40,14 @@ def export(
     Args:
         streaming: one of the first two also takes the arrays of `Stream.state`, and gives the next.
         outputs: ports to give in place of the predictions.
+        frames: a streaming ONNX file takes just so many in each call and row, and is faster for it.
+            It has no `lengths`, and one array `state`.
         precision: for C and WebAssembly, as in `Model.stream`.
     """
     check_kind("model", model, Model, "a Model, such as load_model(path) gives")
     check_kind("streaming", streaming, bool | np.bool_ | int, "True or False")
+    if frames is not None:
+        check_count("frames", frames)
     precision = "float32" if precision is None else precision
     check_choice("precision", precision, PRECISIONS)
     with os_errors(path, "write"), drafting() as drafts, jax.enable_x64(False):
@@ -53,14 +58,18 @@ def export(
                 f"Cannot tell the format of {path}. End its name in .onnx, .jax, .c or .wasm."
             )
         try:
+            if frames and not (streaming and suffix == ".onnx"):
+                raise UsageError("Only a streaming .onnx file takes frames.")
             if suffix in _COMPANIONS:
                 companion = name.with_suffix(_COMPANIONS[suffix])
                 targets.append(drafts.add(companion, overwrite=overwrite))
                 contents = (_as_c if suffix == ".c" else _as_wasm)(name, model, outputs, precision)
             elif precision != "float32":
                 raise UsageError(f"Only .c and .wasm files take the precision {precision}.")
+            elif suffix == ".onnx":
+                contents = [_as_onnx(model, streaming, outputs, frames and int(frames))]
             else:
-                contents = [(_as_onnx if suffix == ".onnx" else _as_jax)(model, streaming, outputs)]
+                contents = [_as_jax(model, streaming, outputs)]
         except UsageError as error:
             raise UsageError(f"Cannot export to {path}. {error}") from error.__cause__
         for target, content in zip(targets, contents, strict=True):
@@ -86,8 +95,10 @@ def _as_jax(model: Model, streaming: bool, outputs: Sequence[str] | None) -> byt
     return bytes(exporter(*signature.arguments).serialize())
 
 
-def _as_onnx(model: Model, streaming: bool, outputs: Sequence[str] | None) -> bytes:
+def _as_onnx(
+    model: Model, streaming: bool, outputs: Sequence[str] | None, frames: int | None
+) -> bytes:
     optional("onnx", "onnx", "ONNX")
     from nerv_jax.exporting.onnx import serialise
 
-    return serialise(model, streaming, outputs)
+    return serialise(model, streaming, outputs, frames)

@@ -45,6 +45,7 @@ class Signature:
         streaming: bool,
         tuning: Tuning,
         exchange: Callable[[Outline, Params, bool], None] | None = None,
+        frames: int | None = None,
     ) -> None:
         outline = Outline(model.network, outputs)
         own = needed_params(model.network.wiring, outline.param_layers, model.params)
@@ -66,7 +67,7 @@ class Signature:
         time = dict(zip(self._axes, times, strict=True))
         self.arguments: list[Any] = []
         for given in self._inputs:
-            lead = (time[given.axis], batch) if given.axis else (batch,)
+            lead = (frames or time[given.axis], batch) if given.axis else (batch,)
             self.arguments.append(jax.ShapeDtypeStruct(lead + given.frame, given.dtype))
         self.arguments += [jax.ShapeDtypeStruct((batch,), np.int32)] * len(ends)
         self.input_names = [given.name for given in self._inputs] + ["lengths" + e for e in ends]

@@ -29,7 +29,7 @@ class Pieces:
     def __init__(self, outline: Outline, tuning: Tuning) -> None:
         retiming = Retiming(outline, streaming=True)
         self.inputs, self.look_ahead = outline.inputs, retiming.look_ahead
-        self._clocks, self._tuning = retiming.clocks, tuning
+        self.clocks, self._tuning = retiming.clocks, tuning
         self._outline, self._axis = outline, next(filter(None, outline.axes))
         windows = [layer for layer in outline.layers.values() if isinstance(layer, Window)]
         self.keeps_frames = any(window.kept for window in windows)
@@ -44,7 +44,7 @@ class Pieces:
     def state_kinds(self, params: Params, batch: Any) -> dict[str, jax.ShapeDtypeStruct]:
         """The name, shape and type of each array of the state."""
         kinds: dict[str, jax.ShapeDtypeStruct] = {}
-        first = jax.eval_shape(functools.partial(self._first_state, batch=batch), dict(params))
+        first = jax.eval_shape(functools.partial(self.first_state, batch=batch), dict(params))
         for path, kind in jax.tree.leaves_with_path(first):
             name = "state." + jax.tree_util.keystr(path, simple=True, separator=".")
             while name in kinds:
@@ -67,13 +67,11 @@ class Pieces:
         gives that over `look_ahead` calls of one frame that is not real, which `drained` counts
         from 1; the caller then clears its state.
         """
-        fresh = self._first_state(params, lengths.shape[0])
+        fresh = self.first_state(params, lengths.shape[0])
         old = jax.tree.unflatten(jax.tree.structure(fresh), state)
         seen = old["seen"]
         begins = (seen == 0) & (lengths > 0)  # a row that waits to start stays all zeros
-        for name, first in fresh["layers"].items():
-            if not getattr(self._outline.layers[name], "starts_at_zero", False):
-                old["layers"][name] = select(begins, first, old["layers"][name])
+        old["layers"] = self.begun(old["layers"], fresh["layers"], begins)
         held = {
             given.name: select(lengths > 0, x, old["held"][given.name])
             for given, x in zip(self.inputs, inputs, strict=True)
@@ -85,10 +83,10 @@ class Pieces:
         if drained is not None:
             now = seen + jnp.maximum(drained - 1, 0)
             clock = jnp.stack([now, seen], -1).astype(float)
-        arrays += [jnp.broadcast_to(clock[None], (steps, *clock.shape))] * len(self._clocks)
+        arrays += [jnp.broadcast_to(clock[None], (steps, *clock.shape))] * len(self.clocks)
 
         borders, counts = {}, {}
-        for lag in {0, *self._clocks}:
+        for lag in {0, *self.clocks}:
             first, stop = jnp.maximum(seen - lag, 0), jnp.maximum(seen + lengths - lag, 0)
             if lag and drained is not None:
                 first = jnp.clip(now - lag, 0, seen)
@@ -106,7 +104,13 @@ class Pieces:
             after = [zero_padding(~ending, leaf) for leaf in after]
         return outputs, counts[self.look_ahead], after
 
-    def _first_state(self, params: Params, batch: Any) -> dict[str, Any]:
+    def begun(self, old: dict[str, Any], first: dict[str, Any], begins: Array) -> dict[str, Any]:
+        """The layers' states, with the `first` in place of zeros in each row that `begins`."""
+        layers = self._outline.layers
+        own = (name for name in first if not getattr(layers[name], "starts_at_zero", False))
+        return old | {name: select(begins, first[name], old[name]) for name in own}
+
+    def first_state(self, params: Params, batch: Any) -> dict[str, Any]:
         network = self.network
         carry = fresh_carry(network.wiring, network.plan(None, self._tuning), params, batch)
         held = {g.name: jnp.zeros((batch, *g.frame), g.dtype) for g in self.inputs if not g.axis}

@@ -11,6 +11,7 @@ import nerv_jax as nj
 from nerv_jax import late_names
 from nerv_jax.layers import registry
 from nerv_jax.serve.outline import Outline
+from nerv_jax.serve.pieces import Pieces
 from nerv_jax.toolkits.paddle.layers.costs import PaddleCTC
 from nerv_jax.toolkits.paddle.layers.sequences import PaddleBatchNorm
 from tests.exporting.runtimes import as_given, frame_by_frame, opened, refusal
@@ -79,6 +80,25 @@ def test_it_streams_or_is_refused_by_name(name):
     lengths = np.full(2, len(inputs[0]))
     joined = frame_by_frame(on_road(model, "native", 2, outputs=ports), arrays, lengths)
     assert_close(dict(zip(ports, joined, strict=True)), {port: expected[port] for port in ports})
+
+
+@pytest.mark.slow
+@each_sample
+def test_what_streams_without_looking_ahead_exports_for_single_frames(name, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model, inputs, expected = sample(name)
+    ports = [port for port in expected if not refusal(model.network, port)]
+    for port in (
+        p for p in ports if not Pieces(Outline(model.network, [p]), nj.Tuning()).look_ahead
+    ):
+        path, wanted = tmp_path / "model.onnx", Outline(model.network, [port]).inputs
+        nj.export(path, model, True, [port], frames=1, overwrite=True)
+        session = runtime.InferenceSession(path)
+        state = np.zeros((1, 2, session.get_inputs()[-1].shape[2]), np.float32)
+        for t, frame in enumerate(expected[port]):
+            feed = {g.name: as_given(inputs, g)[slice(t, t + 1) if g.axis else ...] for g in wanted}
+            y, state = session.run(None, feed | {"state": state})
+            assert_close(y[0], frame)
 
 
 @pytest.mark.slow

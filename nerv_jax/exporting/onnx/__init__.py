@@ -9,6 +9,7 @@ import jax
 from nerv_jax.compiler.tuning import Tuning
 from nerv_jax.errors import UsageError
 from nerv_jax.exporting.onnx.cells import use_operators
+from nerv_jax.exporting.onnx.fixed import FixedCall
 from nerv_jax.exporting.onnx.graph import NoForm
 from nerv_jax.exporting.onnx.usual import UsualCall
 from nerv_jax.exporting.onnx.writer import Shortcut, model_bytes
@@ -16,15 +17,21 @@ from nerv_jax.exporting.signature import SCOPE, Signature
 from nerv_jax.model import Model
 
 
-def serialise(model: Model, streaming: bool, outputs: Sequence[str] | None) -> bytes:
+def serialise(
+    model: Model, streaming: bool, outputs: Sequence[str] | None, frames: int | None
+) -> bytes:
     """The bytes of a checked ONNX file."""
-    signature = Signature(model, outputs, streaming, Tuning(reference=True), use_operators)
+    signature = (
+        FixedCall(model, outputs, frames)
+        if frames
+        else Signature(model, outputs, streaming, Tuning(reference=True), use_operators)
+    )
 
     def traced(function: Callable[..., Any]) -> Any:
         return jax.make_jaxpr(function)(*signature.arguments)
 
     closed, shortcut = traced(signature.call), None
-    if streaming:
+    if streaming and not frames:
         usual = UsualCall(model, outputs)
         shortcut = Shortcut(traced(usual.fits), traced(usual.call))
     try:

@@ -117,6 +117,8 @@ class Operator(SequenceLayer):
             marks = _nan_or_zero(first[-1], (2,))
             y, last = alike("Add", y, marks), [last[0] + marks]
         y = y.squeeze(1) if ways == 1 else y.swapaxes(1, 2).reshape(steps, batch, -1)
+        if self.full and steps == 1:
+            y = last[0]  # which has the shape already
         if state is None:
             return y, None
         after = [leaf.squeeze(0) for leaf in last]

@@ -107,6 +107,7 @@ class Graph:
 
     Attributes:
         sized_by: the values from whose shapes symbolic sizes are read.
+        origins: for a value that is another one in a new shape, that other one.
         keeps_minus_zero: whether rules spend nodes on the sign of zeros. They do so in a loop's
             body, where each node counts, only if the model has an operation that tells -0 from 0.
     """
@@ -128,6 +129,7 @@ class Graph:
         self._nodes: list[Any] = []
         self._known: dict[Any, str] = {}
         self._constants: dict[Any, tuple[str, np.ndarray]] = {}
+        self.origins: dict[str, Tensor] = {}
         self._scalars: dict[str, Any] = {}
         self._numbers = itertools.count()
 
@@ -169,6 +171,8 @@ class Graph:
             return x.name
         lacking = len(x.shape) - len(x.stored)
         if x.shape == (1,) * lacking + x.stored:
+            if (origin := self.origins.get(x.name)) and origin.shape == x.shape:
+                return self.full(origin)
             return self.node("Unsqueeze", x.name, self.sizes(range(lacking)))
         return self.node("Expand", x.name, self.sizes(_as_stored(x)[0]))
 

@@ -35,17 +35,35 @@ def _reshape(graph: Graph, equation: Any, x: Tensor) -> Any:
         return x._replace(shape=shape)
     if order is not None:
         return graph.traced(lambda x: x.transpose(order).reshape(shape), x)
+    x = _origin(graph, x)
+    if x.shape == shape:
+        return graph.full(x)
+    name = _reshaped(graph, x, shape)
+    graph.origins[name] = x
+    return name
+
+
+def _origin(graph: Graph, x: Tensor) -> Tensor:
+    return graph.origins.get(x.name, x) if x.stored == x.shape else x
+
+
+def _reshaped(graph: Graph, x: Tensor, shape: tuple[Any, ...]) -> str:
     if shape[:-1] == x.shape and shape[-1:] == (1,):  # as for a mask; this needs no sizes
         return graph.node("Unsqueeze", x, graph.sizes([len(x.shape)]))
     # A 0 copies the input's size, which spares the nodes that would work it out.
     kept = [0 if x.shape[axis : axis + 1] == (size,) else size for axis, size in enumerate(shape)]
     if 0 not in shape and not any(map(export.is_symbolic_dim, kept)):
         return graph.node("Reshape", x, graph.sizes(kept))
+    fixed = [-1 if export.is_symbolic_dim(size) else size for size in shape]
+    if 0 not in shape and fixed.count(-1) == 1:
+        return graph.node("Reshape", x, graph.sizes(fixed))
     return graph.node("Reshape", x, graph.sizes(shape), allowzero=1)
 
 
 def _squeeze(graph: Graph, equation: Any, x: Tensor) -> str:
-    return graph.node("Squeeze", x, graph.sizes(equation.params["dimensions"]))
+    name = graph.node("Squeeze", x, graph.sizes(equation.params["dimensions"]))
+    graph.origins[name] = _origin(graph, x)
+    return name
 
 
 def _transpose(graph: Graph, equation: Any, x: Tensor) -> Any:

@@ -66,11 +66,14 @@ class _Lookup(Embedding):
 _KEEP_FINITE = (Affine, Dropout, Identity, ReLU, Sigmoid, Tanh, _Lookup)
 
 
-def _exchange(outline: Outline, params: Params, streaming: bool) -> None:
+def exchange(
+    outline: Outline, params: Params, streaming: bool, window: type[Window] = _InnerWindow
+) -> None:
+    """Put in the layers for full rows of good inputs."""
     use_operators(outline, params, streaming, full=True)
     for name, layer in outline.layers.items():
         if type(layer) is Window:
-            outline.layers[name] = _InnerWindow(**_fields(layer))
+            outline.layers[name] = window(**_fields(layer))
         elif type(layer) is Embedding and _reads_given_ids(outline, name):
             outline.layers[name] = _Lookup(**_fields(layer))
     if all(np.isfinite(value).all() for value in params.values()):
@@ -99,16 +102,16 @@ def _trust_inputs(outline: Outline) -> None:
         if isinstance(layer, Operator) and not layer.has_relu:
             outline.layers[name] = dataclasses.replace(layer, meets_nan=False)
             trusted.add(name)
-        elif type(layer) in _KEEP_FINITE:
+        elif type(layer) in _KEEP_FINITE or getattr(layer, "keeps_finite", False):
             trusted.add(name)
 
 
-class _FullPieces(Pieces):
+class FullPieces(Pieces):
     """For rows whose frames are all real, that have seen `least_seen` frames and do not end."""
 
     def least_seen(self, params: Params) -> int:
         """An operator treats its first frame like any other."""
-        first = jax.eval_shape(functools.partial(self._first_state, batch=1), dict(params))
+        first = jax.eval_shape(functools.partial(self.first_state, batch=1), dict(params))
         plain = all(isinstance(self._outline.layers[name], Operator) for name in first["layers"])
         return 0 if plain and not first["lines"] else self.most_seen
 
@@ -118,15 +121,15 @@ class _FullPieces(Pieces):
         """The outputs and the next state."""
         pairs, (batch,) = list(zip(self.inputs, inputs, strict=True)), lengths.shape
         steps = next(x.shape[0] for given, x in pairs if given.axis)
-        fresh = self._first_state(params, batch)
+        fresh = self.first_state(params, batch)
         old = jax.tree.unflatten(jax.tree.structure(fresh), state)
         no = jnp.zeros((steps, batch), bool)
         start = (
             no if self.least_seen(params) else leading(lengths, steps, old["seen"] == 0, False)[1]
         )
-        axes = [lagging(self._axis, lag) for lag in {0, *self._clocks}]
+        axes = [lagging(self._axis, lag) for lag in {0, *self.clocks}]
         borders = dict.fromkeys(axes, Borders(jnp.ones_like(no), start, no))
-        arrays = [*inputs, *[jnp.zeros((steps, batch), jnp.int32)] * len(self._clocks)]
+        arrays = [*inputs, *[jnp.zeros((steps, batch), jnp.int32)] * len(self.clocks)]
         carry = Carry({}, old["layers"], old["lines"])
         outputs, carry = run(self.network, self._tuning, params, arrays, borders, carry)
         seen = lax.clamp(self.most_seen, lengths, self.most_seen)  # one node; a fill takes two
@@ -138,11 +141,11 @@ class _FullPieces(Pieces):
 class UsualCall(Signature):
     """`call` gives what a streaming `Signature`'s does, for the arguments that it `fits`."""
 
-    _PIECES = _FullPieces
-    _pieces: _FullPieces
+    _PIECES = FullPieces
+    _pieces: FullPieces
 
     def __init__(self, model: Model, outputs: Sequence[str] | None) -> None:
-        super().__init__(model, outputs, True, Tuning(reference=True), _exchange)
+        super().__init__(model, outputs, True, Tuning(reference=True), exchange)
 
     def fits(self, *arguments: Any) -> Array:
         inputs, (lengths, state, *final) = self._parted(arguments)

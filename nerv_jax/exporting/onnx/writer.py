@@ -1,7 +1,7 @@
 """A whole jaxpr as a checked ONNX file."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jax.extend import core
 from onnx import checker, helper, shape_inference
 
 from nerv_jax import __version__
+from nerv_jax.compiler.opening import all_equations
 from nerv_jax.errors import UsageError
 from nerv_jax.exporting.onnx import (
     arithmetic,
@@ -83,7 +84,7 @@ def _graph(
     """The message of the outermost graph, which takes and gives arrays in their own types."""
     pairs = zip(input_names, closed.in_avals, strict=True)
     inputs = [Tensor.of(name, kind)._replace(dtype=kind.dtype) for name, kind in pairs]
-    graph = Graph(RULES, inputs, any(map(_tells_zeros, _equations(closed.jaxpr))))
+    graph = Graph(RULES, inputs, any(map(_tells_zeros, all_equations(closed.jaxpr))))
     inputs = [graph.cast(x, held(x.dtype)) for x in inputs]
     if shortcut:
         results = graph.either(
@@ -102,7 +103,7 @@ def _graph(
 def _for_any_length(closed: Any, inputs: Sequence[Tensor], graph: Graph) -> list[Tensor]:
     """The results of a closed jaxpr, also for inputs without frames."""
     shapes = {}
-    if any(equation.primitive.name in _NEED_A_FRAME for equation in _equations(closed.jaxpr)):
+    if any(equation.primitive.name in _NEED_A_FRAME for equation in all_equations(closed.jaxpr)):
         timed = ((n, kind) for n, kind in enumerate(closed.out_avals) if _is_timed(kind))
         shapes = {number: graph.sizes(kind.shape) for number, kind in timed}
         steps = {str(x.shape[0]): x.shape[0] for x in inputs if _is_timed(x)}
@@ -115,8 +116,8 @@ def _for_any_length(closed: Any, inputs: Sequence[Tensor], graph: Graph) -> list
 
 
 def _is_timed(x: Any) -> bool:
-    """Only `[time, batch, ...]` has a free size in the second place."""
-    return len(x.shape) > 1 and jax.export.is_symbolic_dim(x.shape[1])
+    """Whether it is `[time, batch, ...]` with a free time."""
+    return len(x.shape) > 1 and all(map(jax.export.is_symbolic_dim, x.shape[:2]))
 
 
 def _clipped(graph: Graph, lengths: Tensor, steps: dict[str, Any]) -> Tensor:
@@ -137,13 +138,6 @@ def _with_a_frame(graph: Graph, x: Tensor) -> Tensor:
 def _cut(graph: Graph, y: Tensor, shape: str) -> Tensor:
     name = graph.node("Slice", y, graph.sizes([0] * len(y.shape)), shape)
     return Tensor.of(name, y)
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
 
 
 def _tells_zeros(equation: Any) -> bool:
