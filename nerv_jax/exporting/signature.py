@@ -129,7 +129,7 @@ class Signature:
             else:
                 raise UsageError(
                     f"{feed.source} gives {y.dtype}, which has no value that could mark an id out "
-                    "of range. Let it give float32 or int32."
+                    "of range or another bad input. Let it give float32 or int32."
                 )
         return marked
 

@@ -8,7 +8,7 @@ import array
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nerv_jax.native import calls, machine, target
@@ -23,10 +23,14 @@ _SOFTLY = 1
 
 
 class Runtime:
-    """The OpenMP and the MKL that a shared `library` has loaded. It need have neither."""
+    """The OpenMP and the MKL that a shared `library` has loaded. It need have neither.
 
-    def __init__(self, library: str) -> None:
-        self._library = ctypes.CDLL(library)
+    Args:
+        team: how many threads the library uses. OpenMP may not know yet, in a new thread.
+    """
+
+    def __init__(self, library: str, team: Callable[[], int]) -> None:
+        self._library, self._team = ctypes.CDLL(library), team
         self._parallel = getattr(self._library, "GOMP_parallel", None)  # LLVM's and Intel's too
 
     def run(self, entry: int, threads: int, steps: int, flags: int, arrays: Sequence[int]) -> None:
@@ -37,7 +41,7 @@ class Runtime:
         words = array.array("Q", [threads, entry, 0, 0, 0, 0, steps, flags, 0, 0, *arrays])
         shared = ctypes.c_void_p(words.buffer_info()[0])
         if threads > 1 and self._parallel:
-            self._parallel(_member(), shared, 0, 0)  # the usual team; a smaller would end threads
+            self._parallel(_member(), shared, self._team(), 0)  # a smaller would end threads
         else:
             _member()(shared)
 
@@ -48,8 +52,7 @@ class Runtime:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """The library wakes no thread for this one."""
-        threads = self._call("omp_get_max_threads")
-        for_products = self._call("MKL_Set_Num_Threads_Local", 1)
+        threads, for_products = self._team(), self._call("MKL_Set_Num_Threads_Local", 1)
         self._call("omp_set_num_threads", 1)
         try:
             yield

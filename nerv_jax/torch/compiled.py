@@ -20,12 +20,24 @@ _Backward = Callable[[Sequence[Any], Sequence[Any], int], dict[Value, Any]]
 
 
 class Compiled:
-    """Its arguments are the tape's numbers, captured and carried tensors, frames and noise."""
+    """Its arguments are the values of `names`, and its results those that move and the outputs.
+
+    Attributes:
+        moves: for each carried value. One that does not is a constant, and is not kept each step.
+    """
 
     def __init__(self, tape: Tape) -> None:
-        self.tape = tape
-        self._names = [*tape.numbers, *tape.captured, *tape.carried, *tape.frames, *tape.noise]
-        self._wanted = [name in tape.kinds and tape.kinds[name][2] for name in self._names]
+        self._tape = tape
+        self.moves = [old != new for old, new in paired(tape.carried, tape.next_carried).items()]
+        states = list(compress(tape.carried, self.moves))
+        fixed = [*tape.numbers, *tape.captured, *(x for x in tape.carried if x not in states)]
+        self.names = [*fixed, *states, *tape.frames, *tape.noise]
+        self._sizes, self._is_result = (
+            (len(fixed), len(states)),
+            self.moves + [True] * len(tape.outputs),
+        )
+        self.differentiable = list(compress(tape.differentiable, self._is_result))
+        self._wanted = [name in tape.kinds and tape.kinds[name][2] for name in self.names]
         self.has_gradients = any(self._wanted)
         with jax.enable_x64():
             self._step = split_joined_operands(fold_turned_weights(self._traced()), 1)
@@ -53,19 +65,20 @@ class Compiled:
         return [found[v] if mark else None for v, mark in paired(step.arguments, is_needed).items()]
 
     def _traced(self) -> Step:
-        tape, builder = self.tape, Builder()
+        tape, builder = self._tape, Builder()
 
         def step(*arrays: Any) -> list[Any]:
-            known = replay(tape, tape.entries, paired(self._names, arrays))
-            return [known[name] for name in (*tape.next_carried, *tape.outputs)]
+            known = replay(tape, tape.entries, paired(self.names, arrays))
+            return [
+                known[name] for name in compress(tape.next_carried + tape.outputs, self._is_result)
+            ]
 
         kinds = dict.fromkeys(tape.numbers, ((), np.float64))
         kinds |= {name: (shape, jax_type(dtype)) for name, (shape, dtype, _) in tape.kinds.items()}
         kinds |= {name: (shape, jax_type(dtype)) for name, (_, shape, dtype) in tape.noise.items()}
-        given = [Value(jax.typeof(jax.ShapeDtypeStruct(*kinds[name]))) for name in self._names]
-        results, states = builder.emit(step, *given), len(tape.carried)
-        groups = cut(given, len(tape.numbers) + len(tape.captured), states)
-        return Step(builder.operations, *groups, *cut(results, states))
+        given = [Value(jax.typeof(jax.ShapeDtypeStruct(*kinds[name]))) for name in self.names]
+        results = builder.emit(step, *given)
+        return Step(builder.operations, *cut(given, *self._sizes), *cut(results, self._sizes[1]))
 
     @functools.cached_property
     def _derivative(self) -> Derivative:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import torch
 
-from nerv_jax.compiler.step import cut
+from nerv_jax.compiler.derivatives import filled_in
+from nerv_jax.compiler.step import cut, paired
 from nerv_jax.errors import UsageError, check_kind
 from nerv_jax.torch.checking import checked_tape
 from nerv_jax.torch.compiled import Compiled
@@ -30,12 +31,15 @@ def run(cell: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
     if surroundings.change(recording.captured.values()):
         checked_tape(recording, cell, carry, xs)  # it refuses, unless another thread did that
     compiled = _compiled(recording, cell, carry, xs)
-    given = [torch.tensor(x, dtype=torch.float64, device=CPU) for x in recording.numbers]
-    given += [*recording.captured.values(), *states, *recording.buffers, *frames]
-    for draw, shape, dtype in tape.noise.values():
-        given.append(getattr(torch, draw)((steps, *shape), dtype=dtype, device=CPU))
-    results = _Loop.apply(compiled, steps, *given)
-    final, buffers, outputs = cut(results, len(states), len(recording.buffers))
+    carried = [*states, *recording.buffers]
+    numbers = (torch.tensor(x, dtype=torch.float64, device=CPU) for x in recording.numbers)
+    given = paired(tape.numbers + tape.carried + tape.frames, [*numbers, *carried, *frames])
+    given |= recording.captured
+    for name, (draw, shape, dtype) in tape.noise.items():
+        given[name] = getattr(torch, draw)((steps, *shape), dtype=dtype, device=CPU)
+    results = _Loop.apply(compiled, steps, *map(given.get, compiled.names))
+    moved, outputs = cut(results, sum(compiled.moves))
+    final, buffers = cut(filled_in(compiled.moves, moved, carried), len(states))
     for buffer, value in zip(recording.buffers, buffers, strict=True):
         buffer.copy_(value)
     return jax.tree.unflatten(structure, final), recording.output_structure.unflatten(outputs)
@@ -79,7 +83,7 @@ class _Loop(torch.autograd.Function):
             results = compiled.evaluate(tensors, steps)
         context.call = compiled, steps
         context.set_materialize_grads(False)
-        marks = zip(results, compiled.tape.differentiable, strict=True)
+        marks = zip(results, compiled.differentiable, strict=True)
         context.mark_non_differentiable(
             *(x for x, is_differentiable in marks if not is_differentiable)
         )

@@ -29,7 +29,7 @@ from nerv_jax.native.program import Unsupported
 from nerv_jax.native.target import Target
 from nerv_jax.native.terms import Home, computed
 
-THREADS = Runtime(torch._C.__file__)
+THREADS = Runtime(torch._C.__file__, torch.get_num_threads)
 CPU = torch.device("cpu")
 _STEPS = 64  # of a piece, and those that a kernel is planned for
 
@@ -136,12 +136,22 @@ class _Call:
 
 def _dense(tensor: Any) -> Any:
     """With its values in a row at `data_ptr()`. Autograd has zeros that lie nowhere."""
-    if tensor.is_neg() or not tensor.data_ptr():
+    if tensor.is_neg() or not _address(tensor):
+        tensor = tensor.to_dense()
         tensor = torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
-        if tensor.numel() and not tensor.data_ptr():
-            kind = type(tensor).__name__
-            raise UsageError(f"nj.torch.scan cannot read the memory of a {kind}. Give it tensors.")
+        if tensor.numel() and not _address(tensor):
+            raise UsageError(
+                "nj.torch.scan got a tensor without memory of its own, as under vmap or "
+                "vectorize=True. Give it plain tensors, or keep the Python loop."
+            )
     return tensor.contiguous()
+
+
+def _address(tensor: Any) -> int:
+    try:
+        return int(tensor.data_ptr())
+    except RuntimeError:  # it is sparse, or stands for a batch of tensors
+        return 0
 
 
 class Pieces:

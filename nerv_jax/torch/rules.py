@@ -181,7 +181,12 @@ def _pad(x: Any, sizes: list[int], value: Any = 0) -> Any:
 def _key(indices: list[Any]) -> tuple[Any, ...]:
     if any(index is not None and index.dtype in (bool, np.uint8) for index in indices):
         raise NotImplementedError("a mask gives a shape that depends on values; use torch.where")
-    return tuple(slice(None) if index is None else index for index in indices)
+    return tuple(slice(None) if index is None else _bounded(index) for index in indices)
+
+
+def _bounded(index: Any) -> Any:
+    """JAX narrows an index to 32 bits, which could wrap it into range."""
+    return jnp.clip(index, -(2**31), 2**31 - 1) if index.dtype == np.int64 else index
 
 
 def _put(x: Any, indices: list[Any], values: Any, accumulate: bool = False) -> Any:
@@ -193,7 +198,7 @@ def _put(x: Any, indices: list[Any], values: Any, accumulate: bool = False) -> A
 
 def _taken(x: Any, dim: int, index: Any) -> Any:
     """An index out of range gives NaN, where PyTorch would raise."""
-    key = (slice(None),) * (dim % x.ndim) + (index,)
+    key = (slice(None),) * (dim % x.ndim) + (_bounded(index),)
     return x.at[key].get(mode="fill", wrap_negative_indices=False)
 
 
@@ -207,7 +212,7 @@ def _embedding(table: Any, ids: Any, padding: int = -1, *others: bool) -> Any:
 
 def _along(x: Any, dim: int, index: Any) -> Any:
     key: list[Any] = list(np.indices(index.shape, sparse=True))
-    key[dim] = index
+    key[dim] = _bounded(index)
     return x.at[tuple(key)]
 
 

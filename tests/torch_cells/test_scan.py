@@ -1,6 +1,7 @@
 import random
 import sys
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -155,6 +156,50 @@ def test_an_error_may_be_a_view_or_a_zero_without_memory():
             for scan in (nj.torch.scan, python_loop)
         ]
         torch.testing.assert_close(*found)
+
+
+def test_a_sparse_error_is_taken_and_a_batch_of_errors_refused():
+    cell, error = simple(), XS.detach().relu()
+    ours, plain = (scan(cell, H, XS)[1] for scan in (nj.torch.scan, python_loop))
+    found = torch.autograd.grad(ours, H, error.to_sparse(), retain_graph=True)
+    torch.testing.assert_close(found, torch.autograd.grad(plain, H, error))
+    with pytest.raises(nj.NervError, match="without memory of its own"):
+        torch.autograd.grad(ours, H, torch.stack([error] * 2), is_grads_batched=True)
+
+
+def test_a_part_of_the_carry_that_never_changes_is_kept_once():
+    def step(carry, x):
+        memory, h = carry
+        h = ((h + x) @ memory.t()).softmax(1) @ memory
+        return (memory, h), h
+
+    memory, sizes = drawn(2, 500, 4), []
+    assert_twins(step, (memory, H), XS)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.shape), lambda x: x):
+        assert nj.torch.scan(step, (memory, H), XS)[0][0] is memory
+    assert (500, 4) in sizes and (len(XS), 500, 4) not in sizes
+
+
+def test_an_index_out_of_range_gives_nan_however_large():
+    def step(_, ids):
+        return None, [H[ids], H.index_select(0, ids), H.gather(0, ids[:, None])]
+
+    for ys in nj.torch.scan(step, None, torch.tensor([[1], [3], [2**32 + 1], [-(2**40)]]))[1]:
+        assert ys.flatten(1).isnan().all(1).tolist() == [False, True, True, True]
+
+
+def test_a_new_thread_keeps_pytorchs_number_of_threads():
+    def work():
+        nj.torch.scan(lambda h, x: (h + x, h), H, XS)
+        return torch.get_num_threads()
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(work).result() == 1
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_what_the_loss_does_not_need_gets_zeros():
