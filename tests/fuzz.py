@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import tests.conftest  # noqa: F401  (XLA compiles sooner with its settings)
-from tests.compiler.generated_steps import assert_agrees, cases
+from tests.compiler.generated_steps import assert_agrees, bears_bfloat16, cases
 from tests.native.harness import WAYS, between_guards, on_machine, running_with
 
 WIDTHS = (1, 2, 3, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 49, 64, 70, 130)
@@ -33,6 +33,8 @@ def main():
         vectors = {"vector_bytes": size, "registers": 16, "has_bfloat16_products": False}
         if time.monotonic() > end or (case, machine) in passed:
             return
+        if case.precision == "bfloat16" and not bears_bfloat16(case):
+            case = case._replace(precision="float32")
         print(case, machine, flush=True)
         try:
             with (

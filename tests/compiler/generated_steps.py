@@ -327,7 +327,7 @@ def arguments(case):
     return weights, state, xs
 
 
-def values_and_gradients(case, **choices):
+def values_and_gradients(case, change=np.asarray, **choices):
     """The results alone, those under differentiation, and the gradients of everything."""
     tuning = nj.Tuning(precision=case.precision, **choices)
 
@@ -339,7 +339,18 @@ def values_and_gradients(case, **choices):
         return total(*given)[1], jax.grad(total, (0, 1, 2), has_aux=True)(*given)
 
     with jax.enable_x64(case.dtype == "float64"):
-        return jax.device_get(jax.jit(both)(*arguments(case)))
+        return jax.device_get(jax.jit(both)(*jax.tree.map(change, arguments(case))))
+
+
+def bears_bfloat16(case):
+    """Whether rounding just the arguments moves the reference by under 1%. A step that is more
+    sensitive cannot tell a wrong product from a rounded one."""
+    exact, rounded = (
+        jax.tree.leaves(values_and_gradients(case, change, reference=True))
+        for change in (np.asarray, lambda x: x.astype(jnp.bfloat16).astype(x.dtype))
+    )
+    pairs = zip(exact, rounded, strict=True)
+    return all(abs(a - b).max(initial=0) <= abs(a).max(initial=1) / 100 for a, b in pairs)
 
 
 def assert_agrees(case, *loops):
