@@ -27,7 +27,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 import nerv_jax as nj
-from benchmarks.races import Contender, Latency, durations, print_table, race
+from benchmarks.races import Contender, Latency, close_ratio, durations, print_table, race
 from nerv_jax.native import calls, machine, target
 from nerv_jax.native.emit.code import POINTER, Code, Module
 from nerv_jax.native.terms import INT32, INT64
@@ -37,7 +37,7 @@ PRECISIONS = ("float32", "bfloat16", "int8")
 OURS = tuple(f"nerv_jax {precision}" for precision in PRECISIONS)
 RUNTIME, RUNTIME_INT8 = "ONNX Runtime float32", "ONNX Runtime int8"
 VINO = {"OpenVINO f32": "f32", "OpenVINO bf16": "bf16"}
-PEERS, EXPORTS = (RUNTIME, RUNTIME_INT8, *VINO), ("With `frames`", "For any piece")
+PEERS = (RUNTIME, RUNTIME_INT8, *VINO)
 
 
 class Shape(NamedTuple):
@@ -161,22 +161,31 @@ def peers(shape: Shape, folder: Path) -> Iterator[Contender]:
             yield name, in_openvino(whole, feed, threads, kind)
 
 
-def ours(shape: Shape, folder: Path) -> Iterator[Contender]:
+def ours(shape: Shape) -> Iterator[Contender]:
     model, piece = shape.model(), shape.piece()
     for name, precision in zip(OURS, PRECISIONS, strict=True):
         yield name, functools.partial(model.stream(shape.rows, precision=precision), piece)
+
+
+def export_ratios(shape: Shape) -> list[str]:
+    """With `frames` and without, each on one thread."""
+    model, piece, peer = shape.model(), shape.piece(), Peer(shape)
     stream = model.stream(shape.rows)
     for _ in range(shape.spliced):  # the file is timed in mid-sequence
         stream(piece)
-    feed = {"input1": piece, "lengths": np.full(shape.rows, shape.frames, np.int32)} | stream.state
-    fixed, free = folder / "fixed.onnx", folder / "free.onnx"
-    nj.export(fixed, model, streaming=True, frames=shape.frames)
-    nj.export(free, model, streaming=True)
-    size = onnxruntime.InferenceSession(fixed).get_inputs()[-1].shape[-1]
-    short = {"input1": piece, "state": np.zeros((1, shape.rows, size), np.float32)}
-    for threads in THREADS:
-        yield EXPORTS[0], in_onnx_runtime(fixed, short, threads)
-        yield EXPORTS[1], in_onnx_runtime(free, feed, threads)
+    with tempfile.TemporaryDirectory() as folder:
+        fixed, free, theirs = (Path(folder, f"{name}.onnx") for name in ("fixed", "free", "theirs"))
+        nj.export(fixed, model, streaming=True, frames=shape.frames)
+        nj.export(free, model, streaming=True)
+        size = onnxruntime.InferenceSession(fixed).get_inputs()[-1].shape[-1]
+        feeds = {
+            fixed: {"state": np.zeros((1, shape.rows, size), np.float32)},
+            free: {"lengths": np.full(shape.rows, shape.frames, np.int32)} | stream.state,
+        }
+        feed = {"x": piece} | peer.first_state()
+        other = in_onnx_runtime(exported(peer, feed, theirs), feed, 1)
+        runs = [in_onnx_runtime(path, {"input1": piece} | own, 1) for path, own in feeds.items()]
+    return [f"{close_ratio(run, other):.2f}" for run in runs]
 
 
 def least_seconds(call: Callable[[], Any]) -> float:
@@ -240,8 +249,7 @@ def print_speeds(shapes: dict[str, Shape]) -> None:
 
     def measured(name: str) -> list[Any]:
         with tempfile.TemporaryDirectory() as folder:
-            given = shapes[name], Path(folder)
-            times[name] = race([*ours(*given), *peers(*given)])
+            times[name] = race([*ours(shapes[name]), *peers(shapes[name], Path(folder))])
         return [name, *(times[name][who] for who in OURS + PEERS)]
 
     title = "Milliseconds a call: the median (and the 99th percentile)"
@@ -266,11 +274,8 @@ def print_speeds(shapes: dict[str, Shape]) -> None:
     )
     print_table(
         "Our streaming exports in ONNX Runtime: their time over that of PyTorch's",
-        ["Shape", *EXPORTS],
-        (
-            [name, *(f"{ratio(own, [export], [RUNTIME]):.2f}" for export in EXPORTS)]
-            for name, own in times.items()
-        ),
+        ["Shape", "With `frames`", "For any piece"],
+        ([name, *export_ratios(shape)] for name, shape in shapes.items()),
     )
 
 
