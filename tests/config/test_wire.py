@@ -1,5 +1,7 @@
 import pickle
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,10 +29,11 @@ UNKNOWN = b"\xa0\x1f\x07"  # field 500 = 7
 
 
 def test_the_compiled_schema_matches_the_proto_file(tmp_path):
-    protoc = pytest.importorskip("grpc_tools.protoc")
     folder = Path(schema.__file__).parent
     fresh = tmp_path / "schema.desc"
-    assert protoc.main(["", f"-I{folder}", f"--descriptor_set_out={fresh}", "schema.proto"]) == 0
+    # In this process, its protobuf would share a lock with SentencePiece 0.2.0's, and spoil it.
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{folder}"]
+    subprocess.run([*protoc, f"--descriptor_set_out={fresh}", "schema.proto"], check=True)
     read = descriptor_pb2.FileDescriptorSet.FromString
     assert read(fresh.read_bytes()) == read((folder / "schema.desc").read_bytes())
 
