@@ -14,10 +14,11 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Tiny test models spend their time compiling, and gain nothing from optimised code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Cutting a program into parts for several threads costs a fifth of the time to compile it.
+flags = "--xla_cpu_parallel_codegen_split_count=1"
 if version("jaxlib").startswith("0.10."):  # XLA stops at a flag that it does not know
-    # Cutting a program into parts for several threads costs a fifth of the time to compile it.
-    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", flags)
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 # Tests share what they compile, also with the next run, and leave the user's own cache alone.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".test_cache")
 os.environ["NERV_JAX_CACHE"] = os.environ["JAX_COMPILATION_CACHE_DIR"]
