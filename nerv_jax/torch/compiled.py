@@ -13,7 +13,7 @@ from nerv_jax.compiler.products import fold_turned_weights, split_joined_operand
 from nerv_jax.compiler.step import Builder, Step, Value, cut, paired
 from nerv_jax.torch.loops import Loop, loop_of, zeros
 from nerv_jax.torch.replay import replay
-from nerv_jax.torch.tape import Tape, jax_type
+from nerv_jax.torch.tape import Name, Tape, jax_type
 
 # From what was saved, the errors and the number of steps to the gradients that are not zero.
 _Backward = Callable[[Sequence[Any], Sequence[Any], int], dict[Value, Any]]
@@ -27,20 +27,18 @@ class Compiled:
     """
 
     def __init__(self, tape: Tape) -> None:
-        self._tape = tape
         self.moves = [old != new for old, new in paired(tape.carried, tape.next_carried).items()]
         states = list(compress(tape.carried, self.moves))
         fixed = [*tape.numbers, *tape.captured, *(x for x in tape.carried if x not in states)]
         self.names = [*fixed, *states, *tape.frames, *tape.noise]
-        self._sizes, self._is_result = (
-            (len(fixed), len(states)),
-            self.moves + [True] * len(tape.outputs),
-        )
-        self.differentiable = list(compress(tape.differentiable, self._is_result))
+        is_result = self.moves + [True] * len(tape.outputs)
+        results = list(compress(tape.next_carried + tape.outputs, is_result))
+        self.differentiable = list(compress(tape.differentiable, is_result))
         self._wanted = [name in tape.kinds and tape.kinds[name][2] for name in self.names]
         self.has_gradients = any(self._wanted)
         with jax.enable_x64():
-            self._step = split_joined_operands(fold_turned_weights(self._traced()), 1)
+            step = _traced(tape, self.names, results, len(fixed), len(states))
+            self._step = split_joined_operands(fold_turned_weights(step), 1)
         self._backward = functools.cache(self._backward_for)
 
     @functools.cached_property
@@ -63,22 +61,6 @@ class Compiled:
             if value not in found:
                 found[value] = zeros(value, steps) if value in step.frames else zeros(value)
         return [found[v] if mark else None for v, mark in paired(step.arguments, is_needed).items()]
-
-    def _traced(self) -> Step:
-        tape, builder = self._tape, Builder()
-
-        def step(*arrays: Any) -> list[Any]:
-            known = replay(tape, tape.entries, paired(self.names, arrays))
-            return [
-                known[name] for name in compress(tape.next_carried + tape.outputs, self._is_result)
-            ]
-
-        kinds = dict.fromkeys(tape.numbers, ((), np.float64))
-        kinds |= {name: (shape, jax_type(dtype)) for name, (shape, dtype, _) in tape.kinds.items()}
-        kinds |= {name: (shape, jax_type(dtype)) for name, (_, shape, dtype) in tape.noise.items()}
-        given = [Value(jax.typeof(jax.ShapeDtypeStruct(*kinds[name]))) for name in self.names]
-        results = builder.emit(step, *given)
-        return Step(builder.operations, *cut(given, *self._sizes), *cut(results, self._sizes[1]))
 
     @functools.cached_property
     def _derivative(self) -> Derivative:
@@ -121,3 +103,20 @@ class Compiled:
             return paired(of_results, loop([known[value] for value in step.arguments], steps))
 
         return run
+
+
+def _traced(
+    tape: Tape, names: Sequence[Name], results: Sequence[Name], constants: int, states: int
+) -> Step:
+    """From `names` to `results`. The counts say how the arguments begin."""
+
+    def step(*arrays: Any) -> list[Any]:
+        known = replay(tape, tape.entries, paired(names, arrays))
+        return [known[name] for name in results]
+
+    kinds = dict.fromkeys(tape.numbers, ((), np.float64))
+    kinds |= {name: (shape, jax_type(dtype)) for name, (shape, dtype, _) in tape.kinds.items()}
+    kinds |= {name: (shape, jax_type(dtype)) for name, (_, shape, dtype) in tape.noise.items()}
+    given, builder = [Value(jax.typeof(jax.ShapeDtypeStruct(*kinds[n]))) for n in names], Builder()
+    found = builder.emit(step, *given)
+    return Step(builder.operations, *cut(given, constants, states), *cut(found, states))
